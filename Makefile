@@ -1,0 +1,45 @@
+# `make demo` and `make test` set up everything that they need in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find include csrc tests benchmarks -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: build demo test test-full lint format bench gpu-check clean
+
+$(VENV)/.ready: requirements-dev.txt
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --no-compile -r requirements-dev.txt
+	$(BIN)/python -c "import sysconfig; open(sysconfig.get_path('purelib') + '/fused_optim.pth', 'w').write('$(CURDIR)/optim')"
+	touch $@
+
+# One CUDA architecture keeps the build short: those of this machine's GPUs, or else 9.0.
+build: export TORCH_CUDA_ARCH_LIST ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[0-9.]+$$' | sort -u),9.0)
+build: $(VENV)/.ready
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+demo: build
+	$(BIN)/python examples/digits.py
+
+lint: build
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/python -m tools.tidy
+
+test: lint
+	$(BIN)/pytest -n 2
+
+test-full: test
+	$(BIN)/pytest -m slow
+
+format: $(VENV)/.ready
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: build
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf build optim/fused_optim/*.so

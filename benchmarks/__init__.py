@@ -1,0 +1,1 @@
+"""Times whole `step()` calls beside their peers. docs/benchmarks.md gives the method."""

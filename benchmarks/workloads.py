@@ -1,0 +1,42 @@
+"""The shapes of each workload's parameters."""
+
+from itertools import pairwise
+
+Shapes = list[tuple[int, ...]]
+
+
+def _mlp(*widths: int) -> Shapes:
+    return [shape for a, b in pairwise(widths) for shape in ((b, a), (b,))]
+
+
+def _resnet50() -> Shapes:
+    def conv(out: int, into: int, kernel: int) -> Shapes:
+        return [(out, into, kernel, kernel), (out,), (out,)]  # with its batch norm
+
+    shapes, channels = conv(64, 3, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            shapes += conv(width, channels, 1) + conv(width, width, 3) + conv(4 * width, width, 1)
+            if block == 0:
+                shapes += conv(4 * width, channels, 1)
+            channels = 4 * width
+    return shapes + _mlp(2048, 1000)
+
+
+def _gpt2(width: int = 768) -> Shapes:
+    def linear(into: int, out: int) -> Shapes:
+        return [(into, out), (out,)]
+
+    norm: Shapes = [(width,), (width,)]
+    attention = linear(width, 3 * width) + linear(width, width)
+    block = norm + attention + norm + linear(width, 4 * width) + linear(4 * width, width)
+    return [(50257, width), (1024, width), *block * 12, *norm]
+
+
+WORKLOADS: dict[str, Shapes] = {
+    "tiny": _mlp(32, 64, 64, 10),
+    "many": [(256,)] * 1000,
+    "lora": [(8, 1024), (1024, 8)] * 224,
+    "resnet50": _resnet50(),
+    "gpt2": _gpt2(),
+}

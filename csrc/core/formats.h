@@ -1,0 +1,54 @@
+/* The 16-bit storage formats: decoding, and rounding to nearest or stochastically. */
+#pragma once
+
+#include "fused_optim/fused_optim.h"
+#include "lanes/lanes.h"
+
+#if !FO_DOUBLE
+FO_INLINE vec decode_half(int format, vec_halves stored) {
+    return format == FO_BF16 ? vec_from_bits(vec_widen(stored) << 16) : vec_from_f16(stored);
+}
+
+/* Adds `increment`, below 2^16, and cuts to bf16. A NaN takes none: a carry could make it zero. */
+FO_INLINE vec_halves cut_to_bf16(vec x, vec_bits increment) {
+    const vec rounded = vec_select(x != x, vec_splat(NAN), vec_from_bits(vec_to_bits(x) + increment));
+    return vec_narrow(vec_to_bits(rounded) >> 16);
+}
+
+FO_INLINE vec_halves encode_nearest(int format, vec x) {
+    return format == FO_BF16 ? cut_to_bf16(x, 0x7FFFU + (vec_to_bits(x) >> 16 & 1U)) : vec_to_f16(x);
+}
+
+/* Rounds away from zero with a probability equal to the fraction lost. `noise` is uniform. */
+FO_INLINE vec_halves encode_stochastic(int format, vec x, vec_bits noise) {
+    if (format == FO_BF16) return cut_to_bf16(x, noise >> 16);
+    /* Lifted by 2^-14, fp16's subnormals keep their spacing and lose 13 bits like the rest. */
+    const vec magnitude = vec_abs(x);
+    const vec lift = vec_select(magnitude < 0x1p-14F, vec_splat(0x1p-14F), vec_splat(0));
+    const vec cut = vec_from_bits((vec_to_bits(magnitude + lift) + (noise >> 19)) & ~0x1FFFU) - lift;
+    return vec_to_f16(vec_select(x != x, x, vec_from_bits(vec_to_bits(cut) | (vec_to_bits(x) & 0x80000000U))));
+}
+
+/* Noise for the elements from `index` on. The seed is a fresh hash at each step, which alone makes
+ * every element's noise uniform and independent over time. Across elements it only has to spread
+ * evenly, and steps of the golden ratio do that for the price of an addition. */
+FO_INLINE vec_bits rounding_noise(uint32_t seed, int64_t index) {
+    const uint32_t golden = 0x9E3779B9U;
+    return vec_count_from(0) * golden + ((uint32_t)index * golden + seed);
+}
+#endif
+
+/* The value that a store would leave. */
+FO_INLINE vec round_to_format(int format, vec x) {
+#if !FO_DOUBLE
+    if (format != FO_F32) return decode_half(format, encode_nearest(format, x));
+#endif
+    return x;
+}
+
+FO_INLINE uint32_t rounding_seed(double step) {
+    uint64_t bits = (uint64_t)(int64_t)step * 0x9E3779B97F4A7C15U;
+    bits = (bits ^ bits >> 32) * 0xD1342543DE82EF95U;
+    bits = (bits ^ bits >> 29) * 0xD1342543DE82EF95U;
+    return (uint32_t)(bits >> 32);
+}

@@ -1,0 +1,149 @@
+/* Plans a job, and runs its phases as tasks on a back end. */
+#include "core/plan.h"
+#include "rules/list.h"
+
+/* What a CPU thread spends on starting a tensor, in elements. */
+enum { TENSOR_COST = 64 };
+
+/* Host memory starts with this. The tables follow, and are mirrored in device memory. */
+typedef struct {
+    fo_plan plan;
+    fo_segment segments[FO_LAYOUT_COUNT];
+} schedule;
+
+/* Byte offsets from the start of the tables. Only those before `uploaded` are filled by the host. */
+typedef struct {
+    size_t tensors, chunk_starts, groups, axes, uploaded;
+    size_t coefficients, chunk_sums, tensor_sums, end;
+    int32_t chunk_size;
+} memory_map;
+
+static size_t aligned(size_t bytes) { return (bytes + 15) / 16 * 16; }
+
+static int64_t chunks_in(int64_t size, int32_t chunk_size) {
+    return (size + chunk_size - 1) >> __builtin_ctz((unsigned)chunk_size);
+}
+
+static size_t starts_bytes(const fo_job *job) { return aligned(((size_t)job->tensor_count + 1) * sizeof(int64_t)); }
+
+static memory_map map_memory(const fo_job *job) {
+    int64_t elements = 0;
+    for (int32_t i = 0; i < job->tensor_count; i++) elements += job->tensors[i].size;
+    const size_t tensors = (size_t)job->tensor_count;
+    memory_map map = {.chunk_size = job->backend->chunk_size(elements)};
+    const size_t most_chunks = (size_t)chunks_in(elements, map.chunk_size) + tensors;
+    const bool sums = fo_rules[job->rule]->measures || job->stages.max_grad_norm != 0 || job->stages.skip_nonfinite;
+    map.chunk_starts = aligned(tensors * sizeof(fo_tensor));
+    map.groups = map.chunk_starts + starts_bytes(job);
+    map.axes = map.groups + aligned((size_t)job->group_count * sizeof(fo_group));
+    map.uploaded = map.axes + aligned((size_t)job->axis_count * sizeof(fo_axis));
+    map.coefficients = map.uploaded;
+    map.chunk_sums = map.coefficients + tensors * FO_COEFFICIENT_BYTES;
+    map.tensor_sums = map.chunk_sums + (sums ? most_chunks * sizeof(fo_sums) : 0);
+    map.end = map.tensor_sums + (sums ? tensors * sizeof(fo_sums) : 0);
+    return map;
+}
+
+fo_memory fo_memory_needed(const fo_job *job) {
+    const memory_map map = map_memory(job);
+    const size_t header = aligned(sizeof(schedule)) + starts_bytes(job);
+    if (job->backend->upload) return (fo_memory){header + map.uploaded, map.end};
+    return (fo_memory){header + map.end, 0};
+}
+
+static int layout_of(const fo_tensor *tensor, const fo_stages *stages) {
+    const int format = tensor->format[FO_PARAM];
+    if (format == FO_F64) return FO_LAYOUT_f64;
+    const bool staged = stages->grad_scale || stages->max_grad_value != 0 || tensor->arrays >= FO_BIT(FO_ACCUMULATOR);
+    if (staged || format == FO_F16 || !tensor->data[FO_GRAD]) return FO_LAYOUT_mixed;
+    for (int array = FO_GRAD; array < FO_ACCUMULATOR; array++)
+        if (tensor->data[array] && tensor->format[array] != format) return FO_LAYOUT_mixed;
+    return format == FO_F32 ? FO_LAYOUT_f32 : FO_LAYOUT_bf16;
+}
+
+/* A stable counting sort. `layouts` is scratch space. */
+static void sort_by_layout(const fo_job *job, fo_tensor *sorted, fo_segment *segments, int64_t *layouts) {
+    int32_t next[FO_LAYOUT_COUNT] = {0};
+    for (int32_t i = 0; i < job->tensor_count; i++) next[layouts[i] = layout_of(&job->tensors[i], &job->stages)]++;
+    for (int32_t layout = 0, first = 0; layout < FO_LAYOUT_COUNT; layout++) {
+        segments[layout] = (fo_segment){.first_tensor = first, .tensor_count = next[layout], .layout = layout};
+        next[layout] = first;
+        first += segments[layout].tensor_count;
+    }
+    for (int32_t i = 0; i < job->tensor_count; i++) sorted[next[layouts[i]]++] = job->tensors[i];
+}
+
+fo_error fo_begin(const fo_job *job) {
+    const memory_map map = map_memory(job);
+    schedule *work = job->host_memory;
+    int64_t *cost_starts = (int64_t *)((char *)work + aligned(sizeof(schedule)));
+    char *host = (char *)cost_starts + starts_bytes(job);
+    char *device = job->backend->upload ? job->device_memory : host;
+
+    fo_tensor *tensors = (fo_tensor *)(host + map.tensors);
+    int64_t *chunk_starts = (int64_t *)(host + map.chunk_starts);
+    sort_by_layout(job, tensors, work->segments, chunk_starts);
+    chunk_starts[0] = cost_starts[0] = 0;
+    for (int32_t i = 0; i < job->tensor_count; i++) {
+        chunk_starts[i + 1] = chunk_starts[i] + chunks_in(tensors[i].size, map.chunk_size);
+        cost_starts[i + 1] = cost_starts[i] + tensors[i].size + TENSOR_COST;
+    }
+    for (int layout = 0; layout < FO_LAYOUT_COUNT; layout++) {
+        fo_segment *segment = &work->segments[layout];
+        segment->first_chunk = chunk_starts[segment->first_tensor];
+        segment->chunk_count = chunk_starts[segment->first_tensor + segment->tensor_count] - segment->first_chunk;
+    }
+    memcpy(host + map.groups, job->groups, (size_t)job->group_count * sizeof(fo_group));
+    if (job->axis_count) memcpy(host + map.axes, job->axes, (size_t)job->axis_count * sizeof(fo_axis));
+
+    work->plan = (fo_plan){
+        .tensors = (const fo_tensor *)(device + map.tensors),
+        .chunk_starts = (const int64_t *)(device + map.chunk_starts),
+        .cost_starts = cost_starts,
+        .groups = (const fo_group *)(device + map.groups),
+        .axes = (const fo_axis *)(device + map.axes),
+        .coefficients = device + map.coefficients,
+        .chunk_sums = (fo_sums *)(device + map.chunk_sums),
+        .tensor_sums = (fo_sums *)(device + map.tensor_sums),
+        .tensor_count = job->tensor_count,
+        .chunk_size = map.chunk_size,
+    };
+    return job->backend->upload ? job->backend->upload(&job->runtime, device, host, map.uploaded) : NULL;
+}
+
+/* Runs a task once for each layout in use, or once in all if the layout makes no difference. */
+static fo_error run(const fo_job *job, fo_task_kind kind, int rule) {
+    schedule *work = job->host_memory;
+    work->plan.stages = job->stages;
+    fo_task task = {.kind = kind, .rule = rule, .segment = {.tensor_count = job->tensor_count}};
+    if (kind == FO_SUM_TENSORS || kind == FO_SUM_JOB) return job->backend->run(&job->runtime, &work->plan, &task);
+    for (int layout = 0; layout < FO_LAYOUT_COUNT; layout++) {
+        task.segment = work->segments[layout];
+        const bool per_chunk = kind == FO_MEASURE || kind == FO_UPDATE;
+        if ((per_chunk ? task.segment.chunk_count : task.segment.tensor_count) == 0) continue;
+        const fo_error error = job->backend->run(&job->runtime, &work->plan, &task);
+        if (error) return error;
+    }
+    return NULL;
+}
+
+/* Leaves tensor_sums filled for a rule that measures. Shards of one tensor can be all-reduced there. */
+static fo_error prepare(const fo_job *job, int rule) {
+    fo_error error = run(job, FO_PREPARE, rule);
+    if (error || !fo_rules[rule]->measures) return error;
+    error = run(job, FO_MEASURE, rule);
+    return error ? error : run(job, FO_SUM_TENSORS, rule);
+}
+
+fo_error fo_measure_gradients(const fo_job *job, double *norm) {
+    ((schedule *)job->host_memory)->plan.norm = norm;
+    const fo_error error = prepare(job, FO_RULE_norm);
+    return error ? error : run(job, FO_SUM_JOB, FO_RULE_norm);
+}
+
+fo_error fo_prepare(const fo_job *job) { return prepare(job, job->rule); }
+
+fo_error fo_update(const fo_job *job) {
+    const fo_error error = fo_rules[job->rule]->measures ? run(job, FO_CONCLUDE, job->rule) : NULL;
+    return error ? error : run(job, FO_UPDATE, job->rule);
+}

@@ -1,0 +1,112 @@
+/* What happens to one `vec` of elements between its load and its store: the stages and the rule. */
+#pragma once
+
+#include "core/dispatch.h"
+#include "core/formats.h"
+#include "core/plan.h"
+
+#define FO_STATE_BITS ((FO_BIT(FO_MAX_STATES) - 1) << FO_STATE)
+
+enum {
+    FO_APPLY_RULE = 1,
+    FO_KEEP_SUM = 2,   /* the accumulator takes the gradient; otherwise it is cleared */
+    FO_OVERWRITE = 4,  /* the parameter takes its average */
+    FO_REPORT_NORM = 8,
+};
+
+/* All that a chunk needs to know of this call. Uniform over a tensor, and so is every branch. */
+typedef struct {
+    uint8_t actions;
+    uint8_t reads, writes; /* a bit for each array; one that is not read is zero */
+    uint32_t seed;
+    real unscale;      /* 1 / loss scale */
+    real scale, limit; /* sign, mean over the window and norm clipping; value clipping */
+    real l2, shrink;   /* the two kinds of weight decay */
+    real average_gain;
+    rule_coefficients rule;
+} coefficients;
+
+static_assert(sizeof(coefficients) <= FO_COEFFICIENT_BYTES, "a rule has too many coefficients");
+
+FO_INLINE coefficients *coefficients_of(const fo_plan *plan, const fo_segment *segment, int32_t tensor) {
+    char *first = plan->coefficients + (int64_t)segment->first_tensor * FO_COEFFICIENT_BYTES;
+    return (coefficients *)first + (tensor - segment->first_tensor);
+}
+
+/* One kernel: both fields are compile-time constants wherever it is used. */
+typedef struct {
+    int rule;
+    bool measuring;
+} fo_pass;
+
+/* Whether a pass has anything to do for a tensor. */
+FO_INLINE bool pass_runs(fo_pass pass, const coefficients *c) {
+    return pass.measuring ? (c->actions & FO_APPLY_RULE) != 0 : c->writes != 0;
+}
+
+FO_INLINE bool pass_knows(fo_pass pass, int array) {
+    if (array >= FO_ACCUMULATOR) return !FO_PLAIN && !(pass.measuring && array == FO_AVERAGE);
+    if (array == FO_PARAM) return pass.rule != FO_RULE_norm;
+    return array < FO_STATE + rule_state_count(pass.rule);
+}
+
+FO_INLINE bool pass_reads(fo_pass pass, const coefficients *c, int array) {
+    return pass_knows(pass, array) && ((FO_PLAIN && array < FO_STATE) || (c->reads & FO_BIT(array)));
+}
+
+FO_INLINE bool pass_writes(fo_pass pass, const coefficients *c, int array) {
+    if (pass.measuring || !pass_knows(pass, array)) return false;
+    return FO_PLAIN && array < FO_STATE ? array == FO_PARAM : (c->writes & FO_BIT(array)) != 0;
+}
+
+FO_INLINE int format_of(const uint8_t *formats, int array) {
+    if (FO_THIS_LAYOUT == FO_LAYOUT_mixed) return formats[array];
+    if (FO_THIS_LAYOUT == FO_LAYOUT_bf16) return FO_BF16;
+    return FO_DOUBLE ? FO_F64 : FO_F32;
+}
+
+#if !FO_DOUBLE
+/* Parameters round to nearest, as in torch. State rounds stochastically, or slow averages freeze. */
+FO_INLINE vec_halves encode_array(const coefficients *c, int array, int format, vec x, int64_t index) {
+    if (array < FO_STATE) return encode_nearest(format, x);
+    /* An odd multiple of a uniform seed is uniform, so each array gets noise of its own. */
+    return encode_stochastic(format, x, rounding_noise(c->seed * (1U + 0x2545F492U * (unsigned)array), index));
+}
+#endif
+
+/* The gradient as the rule sees it. Leaves the gradient and accumulator as they are to be stored. */
+FO_INLINE vec staged_gradient(const coefficients *c, vec *values) {
+    vec grad = values[FO_GRAD];
+    if (!FO_PLAIN) {
+        grad = values[FO_GRAD] = grad * c->unscale;
+        if (c->reads & FO_BIT(FO_ACCUMULATOR)) grad += values[FO_ACCUMULATOR];
+        values[FO_ACCUMULATOR] = c->actions & FO_KEEP_SUM ? grad : vec_splat(0);
+    }
+    grad *= c->scale;
+    if (!FO_PLAIN && c->limit != 0) grad = vec_clamp(grad, -c->limit, c->limit);
+    return c->l2 != 0 ? grad + c->l2 * values[FO_PARAM] : grad;
+}
+
+FO_INLINE void advance_average(const coefficients *c, int param_format, vec *values) {
+    const vec param = round_to_format(param_format, values[FO_PARAM]);
+    const vec average = values[FO_AVERAGE];
+    values[FO_AVERAGE] = c->average_gain == 1 ? param : average + c->average_gain * (param - average);
+    if (c->actions & FO_OVERWRITE) values[FO_PARAM] = values[FO_AVERAGE];
+}
+
+/* `values` holds one vec for each array. */
+FO_INLINE void run_pipeline(fo_pass pass, const coefficients *c, int param_format, vec *values, vec_sums *sums) {
+    const vec grad = staged_gradient(c, values);
+    rule_state state;
+    FO_UNROLL
+    for (int i = 0; i < FO_MAX_STATES; i++) state.array[i] = values[FO_STATE + i];
+    if (pass.measuring) {
+        rule_measure(pass.rule, &c->rule, values[FO_PARAM], grad, &state, sums);
+    } else if (FO_PLAIN || (c->actions & FO_APPLY_RULE)) {
+        values[FO_PARAM] *= c->shrink;
+        rule_update(pass.rule, &c->rule, &values[FO_PARAM], grad, &state);
+    }
+    FO_UNROLL
+    for (int i = 0; i < FO_MAX_STATES; i++) values[FO_STATE + i] = state.array[i];
+    if (pass_writes(pass, c, FO_AVERAGE)) advance_average(c, param_format, values);
+}

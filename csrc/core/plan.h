@@ -1,0 +1,85 @@
+/* A job as its back end sees it: tables in the device's memory, and the tasks that run over them. */
+#pragma once
+
+#include "fused_optim/fused_optim.h"
+#include "rules/sums.h"
+
+/* Room for one tensor's coefficients in any layout. */
+enum { FO_COEFFICIENT_BYTES = 192 };
+
+/* Small enough to pass to every kernel by value. */
+typedef struct {
+    const fo_tensor *tensors;    /* sorted by layout */
+    const int64_t *chunk_starts; /* chunks before each tensor, then their total */
+    const int64_t *cost_starts;  /* likewise in elements, for sharing work among CPU threads */
+    const fo_group *groups;
+    const fo_axis *axes;
+    char *coefficients;
+    fo_sums *chunk_sums, *tensor_sums;
+    double *norm;
+    fo_stages stages;
+    int32_t tensor_count, chunk_size;
+} fo_plan;
+
+/* The tensors of one layout. */
+typedef struct {
+    int64_t first_chunk, chunk_count;
+    int32_t first_tensor, tensor_count;
+    int32_t layout;
+} fo_segment;
+
+typedef enum {
+    FO_PREPARE,     /* per tensor: counters and options -> coefficients */
+    FO_MEASURE,     /* per chunk: arrays -> chunk_sums */
+    FO_SUM_TENSORS, /* per tensor: chunk_sums -> tensor_sums */
+    FO_SUM_JOB,     /* once: tensor_sums -> norm */
+    FO_CONCLUDE,    /* per tensor: tensor_sums -> coefficients */
+    FO_UPDATE,      /* per chunk: arrays -> arrays */
+} fo_task_kind;
+
+typedef struct {
+    fo_task_kind kind;
+    int32_t rule;
+    fo_segment segment;
+} fo_task;
+
+struct fo_backend {
+    int32_t (*chunk_size)(int64_t total_elements);
+    /* Copies tables to the device. NULL where kernels can read host memory. */
+    fo_error (*upload)(const fo_runtime *runtime, void *to, const void *from, size_t bytes);
+    fo_error (*run)(const fo_runtime *runtime, const fo_plan *plan, const fo_task *task);
+};
+
+/* The tensor that holds `position`: the last in the segment that starts at or before it. An empty
+ * tensor starts where the next one does, so it is never chosen. */
+FO_INLINE int32_t find_tensor(const int64_t *starts, const fo_segment *segment, int64_t position) {
+    int32_t low = segment->first_tensor, count = segment->tensor_count;
+    while (count > 1) {
+        const int32_t half = count / 2;
+        if (starts[low + half] <= position) low += half;
+        count -= half;
+    }
+    return low;
+}
+
+FO_INLINE int format_bytes(int format) {
+    if (format == FO_F64) return 8;
+    return format == FO_F32 ? 4 : 2;
+}
+
+/* The share of member `member` of `members` in one of the FO_SUM tasks' totals. Every total adds
+ * fixed parts in a fixed order. */
+FO_INLINE fo_sums gather_sums(const fo_plan *plan, fo_task_kind kind, int32_t tensor, int member, int members) {
+    const bool whole_job = kind == FO_SUM_JOB;
+    const fo_sums *parts = whole_job ? plan->tensor_sums : plan->chunk_sums;
+    const int64_t begin = whole_job ? 0 : plan->chunk_starts[tensor];
+    const int64_t end = whole_job ? plan->tensor_count : plan->chunk_starts[tensor + 1];
+    fo_sums total = sums_zero();
+    for (int64_t part = begin + member; part < end; part += members) sums_add(&total, parts[part]);
+    return total;
+}
+
+FO_INLINE void store_sums(const fo_plan *plan, fo_task_kind kind, int32_t tensor, fo_sums total) {
+    if (kind == FO_SUM_JOB) *plan->norm = sums_norm(&total);
+    else plan->tensor_sums[tensor] = total;
+}

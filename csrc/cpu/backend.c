@@ -1,0 +1,82 @@
+/* The CPU back end: picks an instruction set at run time, and shares tasks among threads. */
+#include "cpu/kernels.h"
+
+#ifdef __x86_64__
+#define ISAS(X) X(avx512) X(avx2) X(portable)
+
+static bool supports_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c"); }
+
+static bool supports_avx512(void) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#elif defined(__aarch64__)
+#define ISAS(X) X(neon) X(portable)
+
+static bool supports_neon(void) { return true; }
+#else
+#define ISAS(X) X(portable)
+#endif
+
+static bool supports_portable(void) { return true; }
+
+/* Chunks are the same for any thread count, so sums are too. Less than a grain of work is done
+ * before a second thread would wake. */
+enum { CHUNK_SIZE = 16384, GRAIN = 32768 };
+
+static int32_t chunk_size(int64_t total_elements) { return CHUNK_SIZE; }
+
+typedef struct {
+    const fo_plan *plan;
+    const fo_task *task;
+    fo_chunk_runner *run_chunks;
+    int64_t first_cost;
+} shared_task;
+
+static void run_share(void *context, int64_t begin, int64_t end) {
+    const shared_task *shared = context;
+    shared->run_chunks(shared->plan, shared->task, shared->first_cost + begin, shared->first_cost + end);
+}
+
+static fo_error run(const fo_cpu_kernels *kernels, const fo_runtime *runtime, const fo_plan *plan, const fo_task *task) {
+    const fo_segment *segment = &task->segment;
+    switch (task->kind) {
+    case FO_PREPARE: kernels->prepare(plan, task); break;
+    case FO_CONCLUDE: kernels->conclude(plan, task); break;
+    case FO_SUM_TENSORS:
+    case FO_SUM_JOB:
+        for (int32_t i = 0; i < (task->kind == FO_SUM_JOB ? 1 : plan->tensor_count); i++)
+            store_sums(plan, task->kind, i, gather_sums(plan, task->kind, i, 0, 1));
+        break;
+    case FO_MEASURE:
+    case FO_UPDATE: {
+        const int64_t *starts = plan->cost_starts + segment->first_tensor;
+        shared_task shared = {plan, task, kernels->run_chunks, starts[0]};
+        runtime->parallel_for(starts[segment->tensor_count] - starts[0], GRAIN, run_share, &shared);
+        break;
+    }
+    }
+    return NULL;
+}
+
+#define DECLARE(layout, isa) extern const fo_cpu_kernels fo_kernels_##isa##_##layout;
+#define ADDRESS(layout, isa) &fo_kernels_##isa##_##layout,
+#define X(isa) \
+    FO_LAYOUTS(DECLARE, isa) \
+    static fo_error run_##isa(const fo_runtime *runtime, const fo_plan *plan, const fo_task *task) { \
+        static const fo_cpu_kernels *const kernels[] = {FO_LAYOUTS(ADDRESS, isa)}; \
+        return run(kernels[task->segment.layout], runtime, plan, task); \
+    } \
+    static const fo_backend backend_##isa = {.chunk_size = chunk_size, .run = run_##isa};
+ISAS(X)
+#undef X
+
+#define X(isa) #isa,
+const char *const fo_cpu_isas[] = {ISAS(X) NULL};
+#undef X
+
+const fo_backend *fo_cpu_backend(const char *isa) {
+#define X(name) if (strcmp(isa, #name) == 0 && supports_##name()) return &backend_##name;
+    ISAS(X)
+#undef X
+    return NULL;
+}

@@ -1,0 +1,31 @@
+/* Launches thread.h. Compiled once for each layout. */
+#include "cuda/device.cuh"
+#include "cuda/thread.h"
+
+namespace FO_JOIN(fo, FO_LAYOUT) {
+
+template <int rule, bool measuring>
+__global__ __launch_bounds__(FO_BLOCK_THREADS) void chunk_kernel(const __grid_constant__ fo_plan plan, const __grid_constant__ fo_segment segment) {
+    const fo_sums share = chunk_thread({rule, measuring}, &plan, &segment, blockIdx.x, threadIdx.x);
+    if constexpr (measuring) {
+        const fo_sums total = block_total(share);
+        if (threadIdx.x == 0) plan.chunk_sums[segment.first_chunk + blockIdx.x] = total;
+    }
+}
+
+__global__ __launch_bounds__(FO_BLOCK_THREADS) void tensor_kernel(const __grid_constant__ fo_plan plan, const __grid_constant__ fo_task task) {
+    tensor_thread(&plan, &task, blockIdx.x, threadIdx.x);
+}
+
+} // namespace
+
+fo_error FO_JOIN(fo_launch, FO_LAYOUT)(fo_grid grid, const fo_plan *plan, const fo_task *task) {
+    using namespace FO_JOIN(fo, FO_LAYOUT);
+#define UPDATE(name) \
+    if (task->kind == FO_UPDATE && task->rule == FO_RULE_##name) return launch(chunk_kernel<FO_RULE_##name, false>, grid, *plan, task->segment);
+#define MEASURE(name) \
+    if (task->kind == FO_MEASURE && task->rule == FO_RULE_##name) return launch(chunk_kernel<FO_RULE_##name, true>, grid, *plan, task->segment);
+    FO_RULES(UPDATE)
+    FO_MEASURING_RULES(MEASURE)
+    return launch(tensor_kernel, grid, *plan, *task);
+}

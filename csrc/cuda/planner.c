@@ -1,0 +1,47 @@
+/* The CUDA back end's host side: turns uploads and tasks into launches.
+ *
+ * Tables travel as kernel arguments, which a CUDA graph records by value. A copy from host memory
+ * would be replayed from an address that is long gone. */
+#include "cuda/launch.h"
+
+static int64_t blocks_for(int64_t threads) { return (threads + FO_BLOCK_THREADS - 1) / FO_BLOCK_THREADS; }
+
+static int32_t chunk_size(int64_t total_elements) {
+    int32_t size = FO_MIN_CHUNK;
+    while (size < FO_MAX_CHUNK && total_elements / size > FO_ENOUGH_BLOCKS) size *= 2;
+    return size;
+}
+
+static fo_error upload(const fo_runtime *runtime, void *to, const void *from, size_t bytes) {
+    const size_t total = bytes / sizeof(fo_packet), most = FO_LONG_TABLE_BYTES / sizeof(fo_packet);
+    for (size_t done = 0; done < total; done += most) {
+        const int32_t packets = (int32_t)(total - done < most ? total - done : most);
+        const bool is_short = (size_t)packets * sizeof(fo_packet) <= FO_SHORT_TABLE_BYTES;
+        const fo_grid grid = {runtime->cuda_stream, blocks_for(packets)};
+        const fo_error error = fo_launch_upload(grid, (fo_packet *)to + done, (const fo_packet *)from + done, packets, is_short ? FO_SHORT_TABLE_BYTES : FO_LONG_TABLE_BYTES);
+        if (error) return error;
+    }
+    return NULL;
+}
+
+static int64_t blocks_in(const fo_task *task) {
+    switch (task->kind) {
+    case FO_PREPARE:
+    case FO_CONCLUDE: return blocks_for(task->segment.tensor_count);
+    case FO_SUM_TENSORS: return task->segment.tensor_count;
+    case FO_SUM_JOB: return 1;
+    default: return task->segment.chunk_count;
+    }
+}
+
+static fo_error run(const fo_runtime *runtime, const fo_plan *plan, const fo_task *task) {
+#define X(layout, unused) fo_launch_##layout,
+    static fo_error (*const launchers[])(fo_grid, const fo_plan *, const fo_task *) = {FO_LAYOUTS(X, )};
+#undef X
+    const fo_grid grid = {runtime->cuda_stream, blocks_in(task)};
+    if (grid.blocks > INT32_MAX) return "too many elements for one CUDA launch";
+    const bool sum = task->kind == FO_SUM_TENSORS || task->kind == FO_SUM_JOB;
+    return (sum ? fo_launch_sum : launchers[task->segment.layout])(grid, plan, task);
+}
+
+const fo_backend fo_cuda_backend = {.chunk_size = chunk_size, .upload = upload, .run = run};

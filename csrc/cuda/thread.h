@@ -1,0 +1,173 @@
+/* One CUDA thread's work, in plain C. Compiled once for each layout. */
+#pragma once
+
+#include "core/prepare.h"
+#include "cuda/launch.h"
+
+/* Elements that a thread handles at once: one packet of the narrowest format in the layout. */
+enum { WIDTH = FO_DOUBLE ? 2 : FO_THIS_LAYOUT == FO_LAYOUT_f32 ? 4 : 8 };
+enum { MOST_PACKETS = FO_THIS_LAYOUT == FO_LAYOUT_mixed ? 2 : 1 };
+
+/* WIDTH elements of one array, as stored. Every index is a constant, so it lives in registers. */
+typedef struct {
+    fo_packet packet[MOST_PACKETS];
+} bundle;
+
+#ifdef __CUDACC__
+/* Addresses come from a table, so nvcc must be told that they are global and move as one piece. */
+FO_INLINE fo_packet load_packet(const char *from) {
+    __builtin_assume(__isGlobal(from));
+    const uint4 x = *(const uint4 *)from;
+    const fo_packet packet = {{x.x, x.y, x.z, x.w}};
+    return packet;
+}
+
+FO_INLINE void store_packet(char *to, fo_packet x) {
+    __stwb((uint4 *)to, make_uint4(x.word[0], x.word[1], x.word[2], x.word[3]));
+}
+#else
+FO_INLINE fo_packet load_packet(const char *from) { return *(const fo_packet *)from; }
+FO_INLINE void store_packet(char *to, fo_packet x) { *(fo_packet *)to = x; }
+#endif
+
+FO_INLINE bundle load_bundle(const void *data, int format, int64_t index) {
+    const char *from = (const char *)data + index * format_bytes(format);
+    bundle stored = {{{{0}}}};
+    stored.packet[0] = load_packet(from);
+    if (MOST_PACKETS == 2 && format == FO_F32) stored.packet[MOST_PACKETS - 1] = load_packet(from + sizeof(fo_packet));
+    return stored;
+}
+
+FO_INLINE void store_bundle(void *data, int format, int64_t index, const bundle *stored) {
+    char *to = (char *)data + index * format_bytes(format);
+    store_packet(to, stored->packet[0]);
+    if (MOST_PACKETS == 2 && format == FO_F32) store_packet(to + sizeof(fo_packet), stored->packet[MOST_PACKETS - 1]);
+}
+
+#if FO_DOUBLE
+FO_INLINE vec bundle_get(const bundle *stored, int format, int lane) {
+    vec x;
+    memcpy(&x, &stored->packet[0].word[2 * lane], sizeof x);
+    return x;
+}
+
+FO_INLINE void bundle_set(bundle *stored, const coefficients *c, int array, int format, int64_t index, int lane, vec x) {
+    memcpy(&stored->packet[0].word[2 * lane], &x, sizeof x);
+}
+#else
+FO_INLINE vec bundle_get(const bundle *stored, int format, int lane) {
+    if (format == FO_F32) return vec_from_bits(stored->packet[lane / 4 % MOST_PACKETS].word[lane % 4]);
+    return decode_half(format, (vec_halves)(stored->packet[0].word[lane / 2] >> (lane % 2 * 16)));
+}
+
+FO_INLINE void bundle_set(bundle *stored, const coefficients *c, int array, int format, int64_t index, int lane, vec x) {
+    if (format == FO_F32) {
+        stored->packet[lane / 4 % MOST_PACKETS].word[lane % 4] = vec_to_bits(x);
+        return;
+    }
+    const uint32_t half = encode_array(c, array, format, x, index + lane), kept = stored->packet[0].word[lane / 2];
+    stored->packet[0].word[lane / 2] = lane % 2 ? (kept & 0xFFFFU) | half << 16 : (kept & 0xFFFF0000U) | half;
+}
+#endif
+
+/* All loads are issued before any arithmetic waits for one. */
+FO_INLINE void run_bundles(fo_pass pass, const coefficients *c, const fo_tensor *tensor, int64_t index, vec_sums *sums) {
+    bundle stored[FO_ARRAYS] = {{{{{0}}}}};
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++)
+        if (pass_reads(pass, c, array)) stored[array] = load_bundle(tensor->data[array], format_of(tensor->format, array), index);
+    FO_UNROLL
+    for (int lane = 0; lane < WIDTH; lane++) {
+        vec values[FO_ARRAYS];
+        FO_UNROLL
+        for (int array = 0; array < FO_ARRAYS; array++)
+            values[array] = pass_reads(pass, c, array) ? bundle_get(&stored[array], format_of(tensor->format, array), lane) : 0;
+        run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), values, sums);
+        FO_UNROLL
+        for (int array = 0; array < FO_ARRAYS; array++)
+            if (pass_writes(pass, c, array)) bundle_set(&stored[array], c, array, format_of(tensor->format, array), index, lane, values[array]);
+    }
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++)
+        if (pass_writes(pass, c, array)) store_bundle(tensor->data[array], format_of(tensor->format, array), index, &stored[array]);
+}
+
+FO_INLINE vec load_element(const void *data, int format, int64_t offset) {
+#if !FO_DOUBLE
+    if (format != FO_F32) return decode_half(format, ((const vec_halves *)data)[offset]);
+#endif
+    return ((const vec *)data)[offset];
+}
+
+FO_INLINE void store_element(const coefficients *c, const fo_tensor *tensor, int array, int64_t offset, int64_t index, vec x) {
+#if !FO_DOUBLE
+    const int format = format_of(tensor->format, array);
+    if (format != FO_F32) {
+        ((vec_halves *)tensor->data[array])[offset] = encode_array(c, array, format, x, index);
+        return;
+    }
+#endif
+    ((vec *)tensor->data[array])[offset] = x;
+}
+
+/* For tails, and for tensors that are strided or not aligned to a packet. */
+FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *plan, const fo_tensor *tensor, int64_t index, vec_sums *sums) {
+    int64_t offsets[FO_ARRAYS];
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++) offsets[array] = tensor->strided & FO_BIT(array) ? 0 : index;
+    int64_t rest = index;
+    FO_NO_UNROLL
+    for (int i = 0; tensor->strided && i < tensor->axis_count; i++) {
+        const fo_axis *axis = &plan->axes[tensor->first_axis + i];
+        const int64_t position = rest % axis->size;
+        rest /= axis->size;
+        FO_UNROLL
+        for (int array = 0; array < FO_ARRAYS; array++)
+            if (tensor->strided & FO_BIT(array)) offsets[array] += position * axis->stride[array];
+    }
+    vec values[FO_ARRAYS];
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++)
+        values[array] = pass_reads(pass, c, array) ? load_element(tensor->data[array], format_of(tensor->format, array), offsets[array]) : 0;
+    run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), values, sums);
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++)
+        if (pass_writes(pass, c, array)) store_element(c, tensor, array, offsets[array], index, values[array]);
+}
+
+FO_INLINE bool moves_in_packets(fo_pass pass, const fo_tensor *tensor) {
+    uintptr_t addresses = 0;
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++)
+        if (pass_knows(pass, array)) addresses |= (uintptr_t)tensor->data[array];
+    return !tensor->strided && addresses % sizeof(fo_packet) == 0;
+}
+
+/* FO_MEASURE and FO_UPDATE: a block takes a chunk. Returns this thread's share of its sums. */
+FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segment *segment, int64_t block, int thread) {
+    const int64_t chunk = segment->first_chunk + block;
+    const int32_t which = find_tensor(plan->chunk_starts, segment, chunk);
+    /* Copies, so that stores to the arrays do not force them to be read again. */
+    const coefficients c = *coefficients_of(plan, segment, which);
+    const fo_tensor tensor = plan->tensors[which];
+    if (!pass_runs(pass, &c)) return sums_zero();
+
+    const int64_t begin = (chunk - plan->chunk_starts[which]) * plan->chunk_size;
+    const int32_t count = tensor.size - begin < plan->chunk_size ? (int32_t)(tensor.size - begin) : plan->chunk_size;
+    const int32_t packed = moves_in_packets(pass, &tensor) ? count / WIDTH * WIDTH : 0;
+    vec_sums sums = vec_sums_zero();
+    FO_NO_UNROLL
+    for (int32_t i = thread * WIDTH; i < packed; i += FO_BLOCK_THREADS * WIDTH) run_bundles(pass, &c, &tensor, begin + i, &sums);
+    FO_NO_UNROLL
+    for (int32_t i = packed + thread; i < count; i += FO_BLOCK_THREADS) run_element(pass, &c, plan, &tensor, begin + i, &sums);
+    return vec_sums_total(sums);
+}
+
+/* FO_PREPARE and FO_CONCLUDE: a thread takes a tensor. */
+FO_INLINE void tensor_thread(const fo_plan *plan, const fo_task *task, int64_t block, int thread) {
+    const int64_t index = block * FO_BLOCK_THREADS + thread;
+    if (index >= task->segment.tensor_count) return;
+    const int32_t tensor = task->segment.first_tensor + (int32_t)index;
+    if (task->kind == FO_PREPARE) prepare_tensor(task->rule, plan, &task->segment, tensor);
+    else conclude_tensor(task->rule, plan, &task->segment, tensor);
+}

@@ -1,0 +1,30 @@
+/* AVX-512 lanes (F, BW, DQ and VL). */
+#pragma once
+
+#include <immintrin.h>
+
+#define FO_VECTOR_BYTES 64
+#include "lanes/gnu.h"
+
+#if FO_DOUBLE
+FO_INLINE vec vec_sqrt(vec x) { return _mm512_sqrt_pd(x); }
+#else
+FO_INLINE vec vec_sqrt(vec x) { return _mm512_sqrt_ps(x); }
+FO_INLINE vec_bits vec_widen(vec_halves x) { return (vec_bits)_mm512_cvtepu16_epi32((__m256i)x); }
+FO_INLINE vec_halves vec_narrow(vec_bits x) { return (vec_halves)_mm512_cvtepi32_epi16((__m512i)x); }
+FO_INLINE vec vec_from_f16(vec_halves x) { return _mm512_cvtph_ps((__m256i)x); }
+FO_INLINE vec_halves vec_to_f16(vec x) {
+    return (vec_halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+#endif
+
+/* Masked moves stand in for the memcpy of variable length that other instruction sets need. */
+#define FO_MASKED_MOVES 1
+
+FO_INLINE vec vec_load_bytes(const void *from, int bytes) {
+    return (vec)_mm512_maskz_loadu_epi8((1ULL << bytes) - 1, from);
+}
+
+FO_INLINE void vec_store_bytes(void *to, vec x, int bytes) {
+    _mm512_mask_storeu_epi8(to, (1ULL << bytes) - 1, (__m512i)x);
+}

@@ -1,0 +1,22 @@
+/* What differs between compiling this C for a CPU and compiling it under nvcc. */
+#pragma once
+
+#include <assert.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __CUDACC__
+#define FO_INLINE static __device__ __forceinline__
+#define FO_UNROLL _Pragma("unroll")
+#define FO_NO_UNROLL _Pragma("unroll 1")
+#else
+#define FO_INLINE static inline __attribute__((always_inline))
+#define FO_UNROLL _Pragma("GCC unroll 16")
+#define FO_NO_UNROLL
+#endif
+
+#define FO_BIT(index) (1U << (index))
+#define FO_JOIN_(a, b) a##_##b
+#define FO_JOIN(a, b) FO_JOIN_(a, b)

@@ -1,0 +1,45 @@
+/* The `vec` vocabulary that rules are written in: FO_LANES values of type `real`, with C's
+ * arithmetic and comparison operators. Each instruction set supplies
+ *
+ *     vec_sqrt                        correctly rounded
+ *     vec_widen, vec_narrow           between 16-bit and 32-bit integer lanes    (fp32 only)
+ *     vec_from_f16, vec_to_f16        rounding to nearest even                   (fp32 only)
+ *
+ * Nothing is approximated or contracted, so all of them give the same bits. */
+#pragma once
+
+#include "lanes/compiler.h"
+#include "lanes/layout.h"
+
+#if FO_DOUBLE
+typedef double real;
+#else
+typedef float real;
+#endif
+
+#if defined(FO_ISA_AVX512)
+#include "lanes/avx512.h"
+#elif defined(FO_ISA_AVX2)
+#include "lanes/avx2.h"
+#elif defined(FO_ISA_NEON)
+#include "lanes/neon.h"
+#elif defined(FO_ISA_PORTABLE)
+#include "lanes/portable.h"
+#else
+#include "lanes/cuda.h"
+#endif
+
+/* As in torch, a NaN on either side gives NaN. */
+FO_INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, vec_select(a != a, a, b)); }
+FO_INLINE vec vec_min(vec a, vec b) { return vec_select(a < b, a, vec_select(a != a, a, b)); }
+
+/* A NaN stays NaN. */
+FO_INLINE vec vec_clamp(vec x, real low, real high) {
+    x = vec_select(x < low, vec_splat(low), x);
+    return vec_select(x > high, vec_splat(high), x);
+}
+
+/* -1, 0 or 1; as in torch, 0 for a NaN. */
+FO_INLINE vec vec_sign(vec x) {
+    return vec_select(x > 0, vec_splat(1), vec_select(x < 0, vec_splat(-1), vec_splat(0)));
+}

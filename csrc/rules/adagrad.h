@@ -1,0 +1,22 @@
+/* Adagrad (Duchi et al., 2011): each element's step shrinks with its gradient history. */
+#pragma once
+
+#include "rules/rule.h"
+
+FO_OPTIONS(adagrad, lr_decay, eps);
+FO_STATES(adagrad, sum);
+FO_RULE(adagrad, );
+
+typedef struct {
+    real lr, eps;
+} adagrad_coefficients;
+
+FO_INLINE void adagrad_prepare(adagrad_coefficients *c, const adagrad_options *o, fo_progress *at) {
+    c->lr = at->lr / (1 + (at->step - 1) * o->lr_decay);
+    c->eps = o->eps;
+}
+
+FO_INLINE void adagrad_update(const adagrad_coefficients *c, vec *param, vec grad, adagrad_state *s) {
+    s->sum += grad * grad;
+    *param -= c->lr * grad / (vec_sqrt(s->sum) + c->eps);
+}

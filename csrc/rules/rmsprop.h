@@ -1,0 +1,36 @@
+/* RMSprop (Tieleman and Hinton, 2012), and its centered form with momentum (Graves, 2013). */
+#pragma once
+
+#include "rules/rule.h"
+
+FO_OPTIONS(rmsprop, alpha, eps, momentum, centered, eps_inside_sqrt);
+FO_STATES(rmsprop, square_avg, momentum_buffer, grad_avg);
+FO_RULE(rmsprop, .optional = {{"momentum_buffer", "momentum"}, {"grad_avg", "centered"}});
+
+typedef struct {
+    fo_decay decay;
+    real lr, momentum, eps_inside, eps_outside;
+    bool centered;
+} rmsprop_coefficients;
+
+FO_INLINE void rmsprop_prepare(rmsprop_coefficients *c, const rmsprop_options *o, fo_progress *at) {
+    c->decay = decay_by(o->alpha);
+    c->lr = at->lr;
+    c->momentum = o->momentum;
+    c->eps_inside = o->eps_inside_sqrt != 0 ? o->eps : 0;
+    c->eps_outside = o->eps_inside_sqrt != 0 ? 0 : o->eps;
+    c->centered = o->centered != 0;
+}
+
+FO_INLINE void rmsprop_update(const rmsprop_coefficients *c, vec *param, vec grad, rmsprop_state *s) {
+    vec variance = s->square_avg = decayed_square(c->decay, s->square_avg, grad);
+    if (c->centered) {
+        s->grad_avg = decayed(c->decay, s->grad_avg, grad);
+        /* Only rounding makes this negative. Its size is then the best estimate: the root of the
+         * value would be NaN, and zero would leave a division by eps. */
+        variance = vec_abs(variance - s->grad_avg * s->grad_avg);
+    }
+    vec direction = grad / (vec_sqrt(variance + c->eps_inside) + c->eps_outside);
+    if (c->momentum != 0) direction = s->momentum_buffer = c->momentum * s->momentum_buffer + direction;
+    *param -= c->lr * direction;
+}

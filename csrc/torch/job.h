@@ -1,0 +1,50 @@
+// One device's share of a step: owns the memory that the C API asks for, and runs its phases.
+#pragma once
+
+#include "torch/step.h"
+#include "torch/table.h"
+
+namespace fused_optim {
+
+// An option whose value lies in a GPU's memory.
+struct DeviceOption {
+    size_t group, option;
+    const at::Tensor *tensor;
+};
+
+// What all the jobs of one step have in common.
+struct Settings {
+    const Rule &rule;
+    std::vector<fo_group> groups;
+    std::vector<DeviceOption> device_options;
+    Stages stages{};
+    at::Tensor grad_scale, found_inf, grad_norm; // each may be undefined
+};
+
+class Job {
+  public:
+    // Does everything that can fail short of a launch, and writes nothing.
+    Job(const Settings &settings, const Table &table);
+
+    // The norm of this job's gradients, as a tensor on its device.
+    at::Tensor measure_gradients();
+    void use_norm(const at::Tensor &norm, const at::Tensor &report_to);
+    void prepare() { run(fo_prepare); }
+    void update() { run(fo_update); }
+
+  private:
+    template <typename Phase>
+    void run(Phase phase);
+    const void *on_device(const at::Tensor &number, at::ScalarType type);
+
+    c10::Device device_;
+    fo_job job_{};
+    std::vector<fo_group> groups_; // only if some options are read on the device
+    std::unique_ptr<std::max_align_t[]> host_memory_;
+    std::vector<at::Tensor> kept_;
+};
+
+// Runs a whole step on tables that have been checked.
+void run_jobs(const Settings &settings, c10::ArrayRef<const Table *> tables);
+
+} // namespace fused_optim

@@ -1,0 +1,50 @@
+// Checks tensors and describes them for the C API. Nothing that passes can lead a kernel astray.
+#pragma once
+
+#include <list>
+
+#include "torch/overlap.h"
+#include "torch/step.h"
+
+namespace fused_optim {
+
+// One parameter's tensors, by operand. Null where it has none.
+using Operands = std::array<const at::Tensor *, FO_OPERANDS>;
+
+class Describer {
+  public:
+    // `written` has a bit for each operand that the step may write.
+    Describer(const Rule &rule, unsigned written, size_t count) : rule_(rule), written_(written), overlap_(rule, written) { changed_.reserve(4 * count); }
+
+    // Appends params[index] to a table.
+    void add(size_t index, int32_t group, const Operands &operands, Table &table);
+    // The checks that need every parameter.
+    void check_overlap(c10::ArrayRef<const Table *> tables) const { overlap_.check(tables); }
+    // Call once the kernels have run or are queued.
+    void finish() const;
+
+  private:
+    const at::Tensor &readable(const at::Tensor &tensor, int operand, const at::Tensor &param);
+    void check_array(const at::Tensor &tensor, int operand, const at::Tensor &param) const;
+    void check_number(const at::Tensor &tensor, int operand, const at::Tensor &param) const;
+    void *address(const at::Tensor &tensor, int operand, int64_t span);
+    void add_axes(const Operands &operands, fo_tensor &entry, Table &table) const;
+    template <typename... Parts>
+    [[noreturn]] void fail(int operand, const Parts &...parts) const {
+        throw ParameterError(index_, c10::str(operand_name(rule_, operand), " ", parts...));
+    }
+
+    struct StandIn {
+        at::Tensor original, plain;
+        bool written;
+    };
+
+    const Rule &rule_;
+    unsigned written_;
+    size_t index_ = 0;
+    OverlapCheck overlap_;
+    std::vector<c10::TensorImpl *> changed_;
+    std::list<StandIn> stand_ins_;
+};
+
+} // namespace fused_optim

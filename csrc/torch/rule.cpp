@@ -1,0 +1,68 @@
+#include "torch/rule.h"
+
+#include <algorithm>
+
+#include <c10/util/Exception.h>
+
+namespace fused_optim {
+namespace {
+
+std::vector<std::string> split_names(std::string_view list) {
+    std::vector<std::string> names;
+    while (!list.empty()) {
+        const size_t end = std::min(list.find(", "), list.size());
+        names.emplace_back(list.substr(0, end));
+        list.remove_prefix(std::min(end + 2, list.size()));
+    }
+    return names;
+}
+
+int position(const auto &names, std::string_view name) {
+    const auto found = std::ranges::find(names, name);
+    TORCH_INTERNAL_ASSERT(found != names.end(), "a descriptor refers to the unknown name ", name);
+    return static_cast<int>(found - names.begin());
+}
+
+} // namespace
+
+Rule::Rule(int index) : index(index), name(fo_rules[index]->name) {
+    const fo_rule &rule = *fo_rules[index];
+    options = split_names(std::string(FO_COMMON_OPTION_NAMES ", ") + rule.options);
+    std::ranges::copy(split_names(rule.states), &keys[FO_STATE]);
+    std::ranges::copy(split_names(rule.scalars ? rule.scalars : ""), &keys[FO_SCALAR]);
+    keys[FO_STEP] = "step";
+    for (int operand = FO_STATE; operand < FO_OPERANDS; operand++)
+        if (!keys[operand].empty()) always_ |= bit(operand);
+    for (const fo_condition &condition : rule.optional) {
+        if (!condition.operand) continue;
+        conditional_.emplace_back(position(keys, condition.operand), position(options, condition.option));
+        always_ &= ~bit(conditional_.back().first);
+    }
+    keys[FO_ACCUMULATOR] = "accumulated_grad";
+    keys[FO_WINDOW_CALLS] = "accumulated_calls";
+    keys[FO_WINDOW_GRADS] = "accumulated_grad_count";
+    keys[FO_AVERAGE] = "ema";
+    keys[FO_AVERAGE_STEP] = "ema_step";
+}
+
+const Rule &Rule::named(std::string_view name) {
+    static const std::vector<Rule> rules = [] {
+        std::vector<Rule> all;
+        all.reserve(fo_rule_count);
+        for (int index = 0; index < fo_rule_count; index++) all.emplace_back(index);
+        return all;
+    }();
+    const auto found = std::ranges::find(rules, name, &Rule::name);
+    TORCH_CHECK(found != rules.end(), "fused_optim has no rule named '", name, "'");
+    return *found;
+}
+
+unsigned Rule::operands(const fo_group &group) const {
+    unsigned used = always_;
+    // An option in a GPU's memory cannot be looked at without waiting, so it counts as set.
+    for (const auto &[operand, option] : conditional_)
+        if (group.value[option] != 0 || group.source[option]) used |= bit(operand);
+    return used;
+}
+
+} // namespace fused_optim

@@ -1,0 +1,33 @@
+// A rule's descriptor, in the form that the glue asks questions of.
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fused_optim/fused_optim.h"
+
+namespace fused_optim {
+
+constexpr unsigned bit(int operand) { return 1U << operand; }
+
+class Rule {
+  public:
+    explicit Rule(int index);
+    static const Rule &named(std::string_view name);
+
+    // The states and counters that it keeps under these options, a bit for each operand.
+    unsigned operands(const fo_group &group) const;
+
+    int index;
+    std::string name;
+    std::vector<std::string> options;
+    std::array<std::string, FO_OPERANDS> keys; // in optimizer.state; empty if it has no such operand
+
+  private:
+    unsigned always_ = 0;
+    std::vector<std::pair<int, int>> conditional_; // operand, option
+};
+
+} // namespace fused_optim

@@ -1,0 +1,138 @@
+// The body of fused_optim::step: checks all of its arguments, then runs the jobs.
+#include "torch/step.h"
+
+#include <algorithm>
+#include <list>
+
+#include "torch/devices.h"
+#include "torch/job.h"
+#include "torch/operands.h"
+
+namespace fused_optim {
+namespace {
+
+void check_number(const at::Tensor &tensor, std::string_view name) {
+    TORCH_CHECK(tensor.defined() && tensor.numel() == 1 && !tensor.is_complex() && tensor.layout() == at::kStrided && !tensor.is_neg(), "fused_optim: ", name, " must be a dense tensor of one real number");
+    TORCH_CHECK((tensor.is_cpu() || tensor.is_cuda()) && tensor.storage().nbytes() >= (tensor.storage_offset() + 1) * tensor.itemsize(), "fused_optim: ", name, " has no memory on a CPU or a CUDA device");
+}
+
+at::Tensor optional_number(OptionalTensor tensor, std::string_view name) {
+    if (!tensor || !tensor->defined()) return {};
+    check_number(*tensor, name);
+    return *tensor;
+}
+
+Stages read_stages(at::ArrayRef<double> values) {
+    TORCH_CHECK(values.size() <= STAGE_COUNT, "fused_optim: stages has ", values.size(), " entries, but there are only ", int{STAGE_COUNT});
+    Stages stages{};
+    stages[EMA_DECAY] = -1;
+    for (size_t i = 0; i < values.size(); i++) {
+        const bool is_count = i == ACCUMULATION_STEPS || i == EMA_OVERWRITE_EVERY;
+        TORCH_CHECK((i == EMA_DECAY ? values[i] <= 1 : values[i] >= 0) && (!is_count || values[i] <= INT32_MAX), "fused_optim: ", stage_names[i], " is out of range: ", values[i]);
+        stages[i] = values[i];
+    }
+    return stages;
+}
+
+void read_options(Settings &settings, size_t groups, at::ArrayRef<double> options, at::TensorList tensors, at::IntArrayRef positions) {
+    const std::vector<std::string> &names = settings.rule.options;
+    const size_t each = options.size() / groups;
+    TORCH_CHECK(each * groups == options.size() && each <= names.size(), "fused_optim: options has ", options.size(), " entries for ", groups, " group(s), but each takes at most ", names.size(), ": ", c10::Join(", ", names));
+    settings.groups.resize(groups);
+    for (size_t group = 0; group < groups; group++) std::ranges::copy(options.slice(group * each, each), settings.groups[group].value);
+
+    TORCH_CHECK(tensors.size() == positions.size(), "fused_optim: option_tensors has ", tensors.size(), " entries, but option_positions has ", positions.size());
+    for (size_t i = 0; i < tensors.size(); i++) {
+        const auto position = static_cast<size_t>(positions[i]);
+        TORCH_CHECK(position < options.size(), "fused_optim: option position ", positions[i], " is out of range");
+        const size_t group = position / each, option = position % each;
+        check_number(tensors[i], names[option]);
+        if (tensors[i].is_cpu()) {
+            settings.groups[group].value[option] = tensors[i].item<double>();
+        } else {
+            settings.groups[group].source[option] = tensors[i].const_data_ptr();
+            settings.device_options.push_back({group, option, &tensors[i]});
+        }
+    }
+}
+
+// Checks that the lists agree in length, and gives each group's states and counters.
+std::vector<unsigned> check_lengths(const Settings &settings, size_t params, size_t grads, size_t states, at::IntArrayRef group_sizes, at::IntArrayRef roles) {
+    TORCH_CHECK(roles.empty() || roles.size() == params, "fused_optim: params has ", params, " entries, but roles has ", roles.size());
+    std::vector<unsigned> of_rule;
+    size_t counted = 0, wanted_grads = 0, wanted_states = 0;
+    for (const int64_t size : group_sizes) {
+        TORCH_CHECK(size >= 0 && static_cast<size_t>(size) <= params - counted, "fused_optim: group_sizes ", group_sizes, " do not add up to the ", params, " entries of params");
+        of_rule.push_back(settings.rule.operands(settings.groups[of_rule.size()]));
+        for (const size_t end = counted + size; counted < end; counted++) {
+            const int64_t role = roles.empty() ? int64_t{HAS_GRAD} : roles[counted];
+            TORCH_CHECK(role >= HAS_GRAD && role <= AVERAGED, "fused_optim: ", role, " is not a role");
+            wanted_grads += role == HAS_GRAD;
+            wanted_states += __builtin_popcount(state_operands(of_rule.back(), settings.stages, role));
+        }
+    }
+    TORCH_CHECK(counted == params, "fused_optim: group_sizes ", group_sizes, " do not add up to the ", params, " entries of params");
+    TORCH_CHECK(grads == wanted_grads, "fused_optim: grads has ", grads, " entries, but the ", params, " entries of params need ", wanted_grads);
+    TORCH_CHECK(states == wanted_states, "fused_optim: state has ", states, " entries, but the ", params, " entries of params need ", wanted_states);
+    return of_rule;
+}
+
+// A table for each device.
+class Tables {
+  public:
+    explicit Tables(size_t params) : params_(params) {}
+
+    Table &of(const at::Tensor &param, size_t index) {
+        if (!param.defined()) throw ParameterError(index, "it is not a tensor");
+        const c10::Device device = param.device();
+        for (Table &table : tables_)
+            if (table.device == device) return table;
+        backend_for(device);
+        Table &table = tables_.emplace_back();
+        table.device = device;
+        table.tensors.reserve(params_ - index);
+        table.positions.reserve(params_ - index);
+        all.push_back(&table);
+        return table;
+    }
+
+    c10::SmallVector<const Table *, 2> all;
+
+  private:
+    size_t params_;
+    std::list<Table> tables_;
+};
+
+} // namespace
+
+void step(std::string_view rule, at::TensorList params, at::TensorList grads, at::TensorList state, at::ArrayRef<double> options, at::TensorList option_tensors, at::IntArrayRef option_positions, at::IntArrayRef group_sizes, at::IntArrayRef roles, at::ArrayRef<double> stages, OptionalTensor grad_scale, OptionalTensor found_inf, OptionalTensor grad_norm) {
+    const auto everything = static_cast<int64_t>(params.size());
+    if (group_sizes.empty()) group_sizes = at::IntArrayRef(&everything, 1);
+    Settings settings{.rule = Rule::named(rule), .stages = read_stages(stages), .grad_scale = optional_number(grad_scale, "grad_scale"), .found_inf = optional_number(found_inf, "found_inf"), .grad_norm = optional_number(grad_norm, "grad_norm")};
+    const bool reports_norm = settings.grad_norm.defined();
+    TORCH_CHECK(!reports_norm || settings.grad_norm.scalar_type() == at::kDouble, "fused_optim: grad_norm must be float64");
+    read_options(settings, group_sizes.size(), options, option_tensors, option_positions);
+    const std::vector<unsigned> of_rule = check_lengths(settings, params.size(), grads.size(), state.size(), group_sizes, roles);
+    if (params.empty()) return;
+
+    Describer describer(settings.rule, settings.grad_scale.defined() ? ~0U : ~bit(FO_GRAD), params.size());
+    Tables tables(params.size());
+    const at::Tensor *next_grad = grads.data(), *next_state = state.data();
+    size_t index = 0;
+    for (size_t group = 0; group < group_sizes.size(); group++) {
+        for (const size_t end = index + group_sizes[group]; index < end; index++) {
+            const int64_t role = roles.empty() ? int64_t{HAS_GRAD} : roles[index];
+            Operands operands{&params[index], role == HAS_GRAD ? next_grad++ : nullptr};
+            for (unsigned rest = state_operands(of_rule[group], settings.stages, role); rest; rest &= rest - 1) operands[__builtin_ctz(rest)] = next_state++;
+            describer.add(index, static_cast<int32_t>(group), operands, tables.of(params[index], index));
+        }
+    }
+    describer.check_overlap(tables.all);
+    TORCH_CHECK(!reports_norm || std::ranges::count(tables.all, settings.grad_norm.device(), &Table::device), "fused_optim: grad_norm must be on the device of a parameter");
+
+    run_jobs(settings, tables.all);
+    describer.finish();
+    if (reports_norm && !settings.grad_norm.is_inference()) settings.grad_norm.unsafeGetTensorImpl()->bump_version();
+}
+
+} // namespace fused_optim

@@ -1,0 +1,54 @@
+// The op fused_optim::step: its arguments and what they mean. docs/ops.md describes them for users.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "torch/rule.h"
+
+namespace fused_optim {
+
+// Positions in the op's `stages` list. Zero turns a stage off, except that a decay of zero is an
+// average too: EMA_DECAY is off when negative.
+enum Stage : uint8_t { MAX_GRAD_NORM, MAX_GRAD_VALUE, SKIP_NONFINITE, ACCUMULATION_STEPS, EMA_DECAY, EMA_OVERWRITE_EVERY, EMA_EVERY_CALL, NORM_EPS, STAGE_COUNT };
+constexpr std::array<const char *, STAGE_COUNT> stage_names = {"max_grad_norm", "max_grad_value", "skip_nonfinite", "accumulation_steps", "ema_decay", "ema_overwrite_every", "ema_every_call", "norm_eps"};
+using Stages = std::array<double, STAGE_COUNT>;
+
+// Why a parameter is in the list.
+enum Role : uint8_t {
+    HAS_GRAD,
+    ACCUMULATING, // no gradient in this call, but it may have had one earlier in the window
+    AVERAGED,     // no gradient: only its moving average advances
+};
+
+// The operands that a parameter has in the op's `state` list, given those of its rule.
+inline unsigned state_operands(unsigned of_rule, const Stages &stages, int64_t role) {
+    unsigned operands = role == AVERAGED ? 0 : of_rule;
+    if (stages[ACCUMULATION_STEPS] > 1) {
+        operands |= bit(FO_WINDOW_CALLS);
+        if (role != AVERAGED) operands |= bit(FO_ACCUMULATOR) | bit(FO_WINDOW_GRADS);
+    }
+    if (stages[EMA_DECAY] >= 0) operands |= bit(FO_AVERAGE) | bit(FO_AVERAGE_STEP);
+    return operands;
+}
+
+inline bool needs_norm(const Stages &stages) { return stages[MAX_GRAD_NORM] != 0 || stages[SKIP_NONFINITE] != 0; }
+
+// What is wrong with one entry of `params`. The caller may know a better name than its position.
+struct ParameterError : c10::Error {
+    ParameterError(size_t index, std::string problem, std::optional<size_t> other = {})
+        : c10::Error(describe(c10::str("params[", index, "]"), problem, other ? c10::str("params[", *other, "]") : ""), nullptr), index(index), other(other), problem(std::move(problem)) {}
+
+    static std::string describe(const std::string &name, const std::string &problem, const std::string &other) {
+        return c10::str("fused_optim: ", name, ": ", problem, other, ". Nothing was changed.");
+    }
+
+    size_t index;
+    std::optional<size_t> other; // a second parameter, whose name completes `problem`
+    std::string problem;
+};
+
+using OptionalTensor = const std::optional<at::Tensor> &;
+
+void step(std::string_view rule, at::TensorList params, at::TensorList grads, at::TensorList state, at::ArrayRef<double> options, at::TensorList option_tensors, at::IntArrayRef option_positions, at::IntArrayRef group_sizes, at::IntArrayRef roles, at::ArrayRef<double> stages, OptionalTensor grad_scale, OptionalTensor found_inf, OptionalTensor grad_norm);
+
+} // namespace fused_optim

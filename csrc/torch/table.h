@@ -1,0 +1,27 @@
+// The parameters of one job, as the C API takes them.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include "torch/rule.h"
+
+namespace fused_optim {
+
+struct Table {
+    c10::Device device = c10::kCPU;
+    std::vector<fo_tensor> tensors;
+    std::vector<fo_axis> axes;
+    std::vector<size_t> positions; // of each tensor in the op's `params`
+};
+
+inline int64_t element_bytes(int format) {
+    if (format == FO_F64) return 8;
+    return format == FO_F32 ? 4 : 2;
+}
+
+inline std::string operand_name(const Rule &rule, int operand) {
+    if (operand == FO_PARAM) return "the parameter";
+    return operand == FO_GRAD ? "the gradient" : "state '" + rule.keys[operand] + "'";
+}
+
+} // namespace fused_optim

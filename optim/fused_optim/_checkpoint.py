@@ -1,0 +1,75 @@
+"""Brings a checkpoint's state into the form that the kernels take, before any of it is installed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fused_optim import _options, _state
+from fused_optim._rule import Group, Rule
+
+
+@dataclass
+class Sealed:
+    """Hides a tensor from torch's loader, which would cast it to its parameter's dtype."""
+
+    tensor: torch.Tensor
+
+
+def unseal(state: dict[Any, Any]) -> None:
+    for entries in state.values():
+        for key, value in entries.items() if isinstance(entries, dict) else ():
+            if isinstance(value, Sealed):
+                entries[key] = value.tensor
+
+
+def _restored_array(key: str, param: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+    dtype = _state.array_dtype(key, param)
+    if dtype == torch.bfloat16 and saved.dtype != dtype:
+        dtype = torch.float32  # no saved bit is dropped to match a narrow parameter
+    if saved.is_sparse:  # torch's SGD keeps its momentum so
+        saved = saved.to_dense()
+    if (saved.dtype, saved.device, saved.stride()) == (dtype, param.device, param.stride()):
+        return saved
+    return torch.empty_like(param, dtype=dtype).copy_(saved.detach())
+
+
+def _restored(rule: Rule, key: str, param: torch.Tensor, saved: Any) -> Any:
+    if saved is not None and key in rule.counters:
+        return Sealed(_state.new_counter(key, param, saved))
+    if saved is not None and key in rule.arrays:
+        return Sealed(_restored_array(key, param, saved))
+    return saved
+
+
+def prepared(
+    rule: Rule, groups: list[Group], own_keys: tuple[str, ...], checkpoint: dict[str, Any]
+) -> dict[str, Any]:
+    """A checked copy of `checkpoint`. Options of ours that it lacks keep their present values."""
+    if [len(group["params"]) for group in groups] != [
+        len(group["params"]) for group in checkpoint["param_groups"]
+    ]:
+        return checkpoint  # for torch's loader to refuse
+    kept = (*_options.NAMES, *own_keys)
+    saved_groups = [
+        {key: group[key] for key in kept if key in group} | saved
+        for group, saved in zip(groups, checkpoint["param_groups"], strict=True)
+    ]
+    _options.common_options(saved_groups)
+    state = dict(checkpoint["state"])
+    for group_index, (group, saved_group) in enumerate(zip(groups, saved_groups, strict=True)):
+        for index, (param, saved_id) in enumerate(
+            zip(group["params"], saved_group["params"], strict=True)
+        ):
+            saved = checkpoint["state"].get(saved_id)
+            if not saved or not _state.has_kernels(saved_group, param):
+                continue
+            if problem := _state.find_problem(rule, param, saved):
+                name = _state.parameter_name(group, group_index, index)
+                raise ValueError(
+                    f"fused_optim: cannot load {name}: {problem}. Nothing was changed."
+                )
+            state[saved_id] = {
+                key: _restored(rule, key, param, value) for key, value in saved.items()
+            }
+    return {**checkpoint, "state": state, "param_groups": saved_groups}

@@ -1,0 +1,1 @@
+"""One class for each rule: its arguments, and which of them feed the rule."""

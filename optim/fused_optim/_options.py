@@ -1,0 +1,64 @@
+"""The keyword-only options that every optimizer takes, and their valid values."""
+
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Any, TypedDict
+
+
+class Options(TypedDict, total=False):
+    """Each applies to the whole optimizer. docs/stages.md describes them."""
+
+    max_grad_norm: float | None
+    max_grad_value: float | None
+    skip_nonfinite: bool
+    accumulation_steps: int
+    ema_decay: float | None
+    ema_overwrite_every: int | None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+_POSITIVE = (lambda value: _is_number(value) and value > 0, "a number above 0")
+_COUNT = (
+    lambda value: _is_number(value) and isinstance(value, Integral) and 1 <= int(value) < 2**24,
+    "a whole number of at least 1, below 2**24",
+)
+_VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "max_grad_norm": _POSITIVE,
+    "max_grad_value": _POSITIVE,
+    "skip_nonfinite": (lambda value: isinstance(value, bool), "True or False"),
+    "accumulation_steps": _COUNT,
+    "ema_decay": (lambda value: _is_number(value) and 0 <= value <= 1, "a number from 0 to 1"),
+    "ema_overwrite_every": _COUNT,
+}
+_OFF = {"skip_nonfinite": False, "accumulation_steps": 1}
+NAMES = frozenset(_VALID)
+
+
+def options_in(source: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a group or a call turns on. Raises for an invalid value."""
+    found = {}
+    for name, (is_valid, expected) in _VALID.items():
+        if (value := source.get(name)) is None:
+            continue
+        if not is_valid(value):
+            raise ValueError(f"{name} must be {expected}, but is {value!r}")
+        if value != _OFF.get(name):
+            found[name] = value
+    if "ema_overwrite_every" in found and "ema_decay" not in found:
+        raise ValueError("ema_overwrite_every needs ema_decay")
+    return found
+
+
+def common_options(groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """The options of all the groups, which must agree."""
+    first, *rest = [options_in(group) for group in groups]
+    for other in rest:
+        if other != first:
+            name = min(name for name in NAMES if other.get(name) != first.get(name))
+            raise ValueError(
+                f"{name} applies to the whole optimizer, but differs between parameter groups"
+            )
+    return first

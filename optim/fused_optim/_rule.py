@@ -1,0 +1,54 @@
+"""Says which entries of a parameter group feed a native rule."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from fused_optim._native import _C
+
+Group = dict[str, Any]
+
+
+class Source(NamedTuple):
+    """`group[key]`, `group[key][item]` or `key(group)`; `fallback` if that is absent or None."""
+
+    key: str | Callable[[Group], Any] | None
+    item: int = -1
+    fallback: float | None = None
+
+
+def optional(key: str, fallback: float = 0) -> Source:
+    return Source(key, fallback=fallback)
+
+
+def constant(value: float) -> Source:
+    return Source(None, fallback=value)
+
+
+BETAS = {"beta1": Source("betas", 0), "beta2": Source("betas", 1)}
+
+_COMMON = {name: optional(name) for name in ("decoupled_weight_decay", "maximize")}
+_STAGES = {
+    "max_grad_norm": optional("max_grad_norm"),
+    "max_grad_value": optional("max_grad_value"),
+    "skip_nonfinite": optional("skip_nonfinite"),
+    "accumulation_steps": optional("accumulation_steps", 1),
+    "ema_decay": optional("ema_decay", -1),
+    "ema_overwrite_every": optional("ema_overwrite_every"),
+    "ema_every_call": constant(False),
+    "norm_eps": constant(1e-6),  # as in torch.nn.utils.clip_grad_norm_
+}
+
+
+class Rule:
+    """An option with no source given is read from the group key of the same name."""
+
+    def __init__(
+        self, name: str, sources: Mapping[str, Source] = {}, stages: Mapping[str, Source] = {}
+    ) -> None:
+        described = _C.describe_rule(name)
+        self.arrays = frozenset(described["arrays"])
+        self.counters = frozenset(described["counters"])
+        self.order = described["counters"] + described["arrays"]  # as torch lists them
+        self.required = frozenset(described["required"])
+        options = {option: Source(option) for option in described["options"]}
+        self.binding = _C.Binding(name, {**options, **_COMMON, **sources}, {**_STAGES, **stages})

@@ -1,0 +1,86 @@
+"""The form of optimizer state: which dtype and device each entry has, and what it starts as."""
+
+from typing import Any
+
+import torch
+
+from fused_optim._rule import Group, Rule
+
+State = dict[str, Any]
+
+# Sums and averages that take many small additions, and so are never narrower than fp32.
+_WIDE_ARRAYS = frozenset({"accumulated_grad", "ema"})
+# Each parameter holds its own copy of these optimizer-wide counts.
+SHARED_COUNTERS = ("accumulated_calls", "ema_step")
+_STAGE_KEYS = frozenset({*_WIDE_ARRAYS, *SHARED_COUNTERS, "accumulated_grad_count"})
+
+
+def parameter_name(group: Group, group_index: int, index: int) -> str:
+    place = f"param_groups[{group_index}]['params'][{index}]"
+    names = group.get("param_names", ())
+    return f"parameter '{names[index]}' ({place})" if index < len(names) else f"parameter {place}"
+
+
+def has_kernels(group: Group, param: torch.Tensor) -> bool:
+    """False for a parameter that torch's own code steps, and whose state keeps torch's form."""
+    dispatches_itself = type(param).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return (
+        (param.is_cpu or param.is_cuda)
+        and not dispatches_itself
+        and not group.get("differentiable")
+    )
+
+
+def array_dtype(key: str, param: torch.Tensor) -> torch.dtype:
+    """The parameter's, except that squared gradients would underflow in fp16."""
+    if param.dtype == torch.bfloat16 and key not in _WIDE_ARRAYS:
+        return param.dtype
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def new_array(key: str, param: torch.Tensor, value: float) -> torch.Tensor:
+    dtype = array_dtype(key, param)
+    if key == "ema":
+        return param.detach().to(dtype, copy=True)
+    return torch.full_like(param, complex(value, value) if dtype.is_complex else value, dtype=dtype)
+
+
+def new_counter(key: str, param: torch.Tensor, value: Any) -> torch.Tensor:
+    """Always a tensor of its own, on the parameter's device."""
+    # fp32 stops counting at 2**24, which an overwrite period must not notice.
+    wide = key == "ema_step" or torch.float64 in (
+        torch.get_default_dtype(),
+        getattr(value, "dtype", None),
+    )
+    dtype = torch.float64 if wide else torch.float32
+    if isinstance(value, torch.Tensor):
+        return value.detach().reshape(()).to(param.device, dtype, copy=True)
+    return torch.full((), value, dtype=dtype, device=param.device)
+
+
+def find_problem(rule: Rule, param: torch.Tensor, state: State) -> str | None:
+    """Why `state` cannot be this parameter's, if it cannot."""
+    for key, value in state.items():
+        if value is None:
+            continue
+        if key in rule.counters:
+            is_number = (
+                value.numel() == 1 and not value.is_complex()
+                if isinstance(value, torch.Tensor)
+                else isinstance(value, int | float)
+            )
+            if not is_number:
+                return f"state '{key}' must be a single number, but is {value!r}"
+        elif key in rule.arrays:
+            if not isinstance(value, torch.Tensor):
+                return f"state '{key}' must be a tensor, but is a {type(value).__name__}"
+            if value.shape != param.shape:
+                return f"state '{key}' has shape {list(value.shape)}, but the parameter has shape {list(param.shape)}"
+            if not (value.is_complex() if param.is_complex() else value.is_floating_point()):
+                return f"state '{key}' has dtype {value.dtype}, which does not go with the parameter's {param.dtype}"
+    present = {key for key, value in state.items() if value is not None} - _STAGE_KEYS
+    # Counters alone are what a frozen parameter with a moving average has.
+    untrained = present <= rule.counters and float(state.get("step") or 0) == 0
+    if (lacking := rule.required - present) and not untrained:
+        return f"its state lacks {sorted(lacking)}; is it from another kind of optimizer?"
+    return None
