@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(shell find include csrc tests benchmarks -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE = $(shell find include csrc tests benchmarks -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo test test-full lint format bench gpu-check clean
 
@@ -13,7 +13,8 @@ $(VENV)/.ready: requirements-dev.txt
 	touch $@
 
 # One CUDA architecture keeps the build short: those of this machine's GPUs, or else 9.0.
-build: export TORCH_CUDA_ARCH_LIST ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[0-9.]+$$' | sort -u),9.0)
+GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sed -n '/^[0-9.]*$$/p')
+export TORCH_CUDA_ARCH_LIST ?= $(or $(sort $(GPUS)),9.0)
 build: $(VENV)/.ready
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
@@ -24,7 +25,7 @@ lint: build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/python -m tools.tidy
 
 test: lint
@@ -36,10 +37,14 @@ test-full: test
 format: $(VENV)/.ready
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
-	$(BIN)/clang-format -i $(NATIVE)
+	@echo clang-format; $(BIN)/clang-format -i $(NATIVE)
 
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Uses the Python at hand and installs nothing. ARGS may name parts, or --rehearse without a GPU.
+gpu-check:
+	$(PYTHON) -m tools.gpu_check $(ARGS)
 
 clean:
 	rm -rf build optim/fused_optim/*.so

@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 LAYOUTS = ("f32", "bf16", "mixed", "f64")
-ISA_FLAGS = {
+ISA_FLAGS: dict[str, dict[str, list[str]]] = {
     "x86_64": {
         "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
         "avx2": ["-mavx2", "-mf16c"],
@@ -148,9 +148,10 @@ def build_extension(folder: Path) -> Path:
     """Builds fused_optim._C for the running Python and its torch."""
     import torch
 
-    build = Build(
-        folder, c_flags=["-fvisibility=hidden", *shlex.split(os.environ.get("CFLAGS", ""))]
-    )
+    common = ["-fvisibility=hidden", *shlex.split(os.environ.get("CFLAGS", ""))]
+    if platform.machine() == "x86_64":
+        common.append("-mstringop-strategy=libcall")  # `rep stos` is slow on table-sized structs
+    build = Build(folder, c_flags=common)
     torch_root = Path(torch.__file__).parent
     headers = [
         torch_root / "include",
@@ -174,8 +175,8 @@ def build_extension(folder: Path) -> Path:
             "-Wl,--exclude-libs,ALL",
         ]
 
-    cxx = [*shlex.split(os.environ.get("CXX", "g++")), *shlex.split(os.environ.get("CFLAGS", ""))]
-    flags += ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", *WARNINGS, *INCLUDES]
+    cxx = [*shlex.split(os.environ.get("CXX", "g++")), *common]
+    flags += ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", *WARNINGS, *INCLUDES]
     flags += [f"-isystem{header}" for header in headers]
     # Ninja does not follow system headers, so the version in the command is what rebuilds the glue.
     flags.append(f'-DFO_TORCH_VERSION="{torch.__version__}"')

@@ -23,34 +23,60 @@ typedef union {
 #undef X
 } rule_options;
 
-static_assert(sizeof(rule_options) == (FO_MAX_OPTIONS - FO_COMMON_OPTIONS) * sizeof(double), "a rule has too many options");
+static_assert(sizeof(rule_options) == (FO_MAX_OPTIONS - FO_COMMON_OPTIONS) * sizeof(double),
+              "a rule has too many options");
 
 FO_INLINE int rule_state_count(int rule) {
-#define X(name) case FO_RULE_##name: return name##_state_count;
-    switch (rule) { FO_RULES(X) default: return 0; }
+#define X(name) \
+    case FO_RULE_##name: return name##_state_count;
+    switch (rule) {
+        FO_RULES(X)
+    default: return 0;
+    }
 #undef X
 }
 
-FO_INLINE void rule_prepare(int rule, rule_coefficients *c, const rule_options *o, fo_progress *at) {
-#define X(name) case FO_RULE_##name: name##_prepare(&c->name, &o->name, at); break;
-    switch (rule) { FO_RULES(X) default: break; }
+FO_INLINE void rule_prepare(int rule, rule_coefficients *c, const rule_options *o,
+                            fo_progress *at) {
+#define X(name) \
+    case FO_RULE_##name: name##_prepare(&c->name, &o->name, at); break;
+    switch (rule) {
+        FO_RULES(X)
+    default: break;
+    }
 #undef X
 }
 
-FO_INLINE void rule_measure(int rule, const rule_coefficients *c, vec param, vec grad, rule_state *s, vec_sums *sums) {
-#define X(name) case FO_RULE_##name: name##_measure(&c->name, param, grad, &s->name, sums); break;
-    switch (rule) { FO_MEASURING_RULES(X) default: break; }
+FO_INLINE void rule_measure(int rule, const rule_coefficients *c, vec param, vec grad,
+                            rule_state *s, vec_sums *sums) {
+#define X(name) \
+    case FO_RULE_##name: name##_measure(&c->name, param, grad, &s->name, sums); break;
+    switch (rule) {
+        FO_MEASURING_RULES(X)
+    case FO_RULE_norm: add_square(sums, grad); break;
+    default: break;
+    }
 #undef X
 }
 
-FO_INLINE void rule_conclude(int rule, rule_coefficients *c, const rule_options *o, fo_progress *at, const fo_sums *sums, double size) {
-#define X(name) case FO_RULE_##name: name##_conclude(&c->name, &o->name, at, sums, size); break;
-    switch (rule) { FO_MEASURING_RULES(X) default: break; }
+FO_INLINE void rule_conclude(int rule, rule_coefficients *c, const rule_options *o, fo_progress *at,
+                             const fo_sums *sums, double size) {
+#define X(name) \
+    case FO_RULE_##name: name##_conclude(&c->name, &o->name, at, sums, size); break;
+    switch (rule) {
+        FO_MEASURING_RULES(X)
+    default: break;
+    }
 #undef X
 }
 
-FO_INLINE void rule_update(int rule, const rule_coefficients *c, vec *param, vec grad, rule_state *s) {
-#define X(name) case FO_RULE_##name: name##_update(&c->name, param, grad, &s->name); break;
-    switch (rule) { FO_RULES(X) default: break; }
+FO_INLINE void rule_update(int rule, const rule_coefficients *c, vec *param, vec grad,
+                           rule_state *s) {
+#define X(name) \
+    case FO_RULE_##name: name##_update(&c->name, param, grad, &s->name); break;
+    switch (rule) {
+        FO_RULES(X)
+    default: break;
+    }
 #undef X
 }

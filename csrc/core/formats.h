@@ -6,17 +6,18 @@
 
 #if !FO_DOUBLE
 FO_INLINE vec decode_half(int format, vec_halves stored) {
-    return format == FO_BF16 ? vec_from_bits(vec_widen(stored) << 16) : vec_from_f16(stored);
+    return format == FO_BF16 ? vec_from_bf16(stored) : vec_from_f16(stored);
 }
 
-/* Adds `increment`, below 2^16, and cuts to bf16. A NaN takes none: a carry could make it zero. */
+/* Adds `increment`, below 2^16, and cuts to bf16. A NaN takes none: a carry could make it zero.
+ * Arithmetic gives only quiet NaNs, whose upper half is still a NaN. */
 FO_INLINE vec_halves cut_to_bf16(vec x, vec_bits increment) {
-    const vec rounded = vec_select(x != x, vec_splat(NAN), vec_from_bits(vec_to_bits(x) + increment));
-    return vec_narrow(vec_to_bits(rounded) >> 16);
+    return vec_upper_halves(vec_to_bits(x) + vec_bits_if(x == x, increment));
 }
 
 FO_INLINE vec_halves encode_nearest(int format, vec x) {
-    return format == FO_BF16 ? cut_to_bf16(x, 0x7FFFU + (vec_to_bits(x) >> 16 & 1U)) : vec_to_f16(x);
+    return format == FO_BF16 ? cut_to_bf16(x, 0x7FFFU + (vec_to_bits(x) >> 16 & 1U))
+                             : vec_to_f16(x);
 }
 
 /* Rounds away from zero with a probability equal to the fraction lost. `noise` is uniform. */
@@ -25,16 +26,19 @@ FO_INLINE vec_halves encode_stochastic(int format, vec x, vec_bits noise) {
     /* Lifted by 2^-14, fp16's subnormals keep their spacing and lose 13 bits like the rest. */
     const vec magnitude = vec_abs(x);
     const vec lift = vec_select(magnitude < 0x1p-14F, vec_splat(0x1p-14F), vec_splat(0));
-    const vec cut = vec_from_bits((vec_to_bits(magnitude + lift) + (noise >> 19)) & ~0x1FFFU) - lift;
-    return vec_to_f16(vec_select(x != x, x, vec_from_bits(vec_to_bits(cut) | (vec_to_bits(x) & 0x80000000U))));
+    const vec cut =
+        vec_from_bits((vec_to_bits(magnitude + lift) + (noise >> 19)) & ~0x1FFFU) - lift;
+    return vec_to_f16(
+        vec_select(x != x, x, vec_from_bits(vec_to_bits(cut) | (vec_to_bits(x) & 0x80000000U))));
 }
 
-/* Noise for the elements from `index` on. The seed is a fresh hash at each step, which alone makes
+/* Noise is an element's phase plus a seed. The seed is a fresh hash at each step, which alone makes
  * every element's noise uniform and independent over time. Across elements it only has to spread
- * evenly, and steps of the golden ratio do that for the price of an addition. */
-FO_INLINE vec_bits rounding_noise(uint32_t seed, int64_t index) {
-    const uint32_t golden = 0x9E3779B9U;
-    return vec_count_from(0) * golden + ((uint32_t)index * golden + seed);
+ * evenly, and multiples of the golden ratio do that for the price of an addition. */
+#define FO_PHASE_STEP 0x9E3779B9U
+
+FO_INLINE vec_bits noise_phase(int64_t index) {
+    return vec_count_from((uint32_t)index) * FO_PHASE_STEP;
 }
 #endif
 

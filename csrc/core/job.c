@@ -11,7 +11,8 @@ typedef struct {
     fo_segment segments[FO_LAYOUT_COUNT];
 } schedule;
 
-/* Byte offsets from the start of the tables. Only those before `uploaded` are filled by the host. */
+/* Byte offsets from the start of the tables. Only those before `uploaded` are filled by the host.
+ */
 typedef struct {
     size_t tensors, chunk_starts, groups, axes, uploaded;
     size_t coefficients, chunk_sums, tensor_sums, end;
@@ -24,7 +25,9 @@ static int64_t chunks_in(int64_t size, int32_t chunk_size) {
     return (size + chunk_size - 1) >> __builtin_ctz((unsigned)chunk_size);
 }
 
-static size_t starts_bytes(const fo_job *job) { return aligned(((size_t)job->tensor_count + 1) * sizeof(int64_t)); }
+static size_t starts_bytes(const fo_job *job) {
+    return aligned(((size_t)job->tensor_count + 1) * sizeof(int64_t));
+}
 
 static memory_map map_memory(const fo_job *job) {
     int64_t elements = 0;
@@ -32,7 +35,8 @@ static memory_map map_memory(const fo_job *job) {
     const size_t tensors = (size_t)job->tensor_count;
     memory_map map = {.chunk_size = job->backend->chunk_size(elements)};
     const size_t most_chunks = (size_t)chunks_in(elements, map.chunk_size) + tensors;
-    const bool sums = fo_rules[job->rule]->measures || job->stages.max_grad_norm != 0 || job->stages.skip_nonfinite;
+    const bool sums = fo_rules[job->rule]->measures || job->stages.max_grad_norm != 0 ||
+                      job->stages.skip_nonfinite;
     map.chunk_starts = aligned(tensors * sizeof(fo_tensor));
     map.groups = map.chunk_starts + starts_bytes(job);
     map.axes = map.groups + aligned((size_t)job->group_count * sizeof(fo_group));
@@ -54,23 +58,33 @@ fo_memory fo_memory_needed(const fo_job *job) {
 static int layout_of(const fo_tensor *tensor, const fo_stages *stages) {
     const int format = tensor->format[FO_PARAM];
     if (format == FO_F64) return FO_LAYOUT_f64;
-    const bool staged = stages->grad_scale || stages->max_grad_value != 0 || tensor->arrays >= FO_BIT(FO_ACCUMULATOR);
+    const bool staged = stages->grad_scale || stages->max_grad_value != 0 ||
+                        tensor->arrays >= FO_BIT(FO_ACCUMULATOR);
     if (staged || format == FO_F16 || !tensor->data[FO_GRAD]) return FO_LAYOUT_mixed;
     for (int array = FO_GRAD; array < FO_ACCUMULATOR; array++)
         if (tensor->data[array] && tensor->format[array] != format) return FO_LAYOUT_mixed;
     return format == FO_F32 ? FO_LAYOUT_f32 : FO_LAYOUT_bf16;
 }
 
-/* A stable counting sort. `layouts` is scratch space. */
-static void sort_by_layout(const fo_job *job, fo_tensor *sorted, fo_segment *segments, int64_t *layouts) {
+/* Fills the segments and gives the tensors in their order. `layouts` is scratch space. */
+static const fo_tensor *sort_by_layout(const fo_job *job, fo_tensor *sorted, fo_segment *segments,
+                                       int64_t *layouts) {
     int32_t next[FO_LAYOUT_COUNT] = {0};
-    for (int32_t i = 0; i < job->tensor_count; i++) next[layouts[i] = layout_of(&job->tensors[i], &job->stages)]++;
+    bool in_order = true;
+    for (int32_t i = 0; i < job->tensor_count; i++) {
+        layouts[i] = layout_of(&job->tensors[i], &job->stages);
+        next[layouts[i]]++;
+        in_order &= i == 0 || layouts[i - 1] <= layouts[i];
+    }
     for (int32_t layout = 0, first = 0; layout < FO_LAYOUT_COUNT; layout++) {
-        segments[layout] = (fo_segment){.first_tensor = first, .tensor_count = next[layout], .layout = layout};
+        segments[layout] =
+            (fo_segment){.first_tensor = first, .tensor_count = next[layout], .layout = layout};
         next[layout] = first;
         first += segments[layout].tensor_count;
     }
+    if (in_order && !job->backend->upload) return job->tensors;
     for (int32_t i = 0; i < job->tensor_count; i++) sorted[next[layouts[i]]++] = job->tensors[i];
+    return sorted;
 }
 
 fo_error fo_begin(const fo_job *job) {
@@ -80,9 +94,9 @@ fo_error fo_begin(const fo_job *job) {
     char *host = (char *)cost_starts + starts_bytes(job);
     char *device = job->backend->upload ? job->device_memory : host;
 
-    fo_tensor *tensors = (fo_tensor *)(host + map.tensors);
     int64_t *chunk_starts = (int64_t *)(host + map.chunk_starts);
-    sort_by_layout(job, tensors, work->segments, chunk_starts);
+    const fo_tensor *tensors =
+        sort_by_layout(job, (fo_tensor *)(host + map.tensors), work->segments, chunk_starts);
     chunk_starts[0] = cost_starts[0] = 0;
     for (int32_t i = 0; i < job->tensor_count; i++) {
         chunk_starts[i + 1] = chunk_starts[i] + chunks_in(tensors[i].size, map.chunk_size);
@@ -91,13 +105,15 @@ fo_error fo_begin(const fo_job *job) {
     for (int layout = 0; layout < FO_LAYOUT_COUNT; layout++) {
         fo_segment *segment = &work->segments[layout];
         segment->first_chunk = chunk_starts[segment->first_tensor];
-        segment->chunk_count = chunk_starts[segment->first_tensor + segment->tensor_count] - segment->first_chunk;
+        segment->chunk_count =
+            chunk_starts[segment->first_tensor + segment->tensor_count] - segment->first_chunk;
     }
     memcpy(host + map.groups, job->groups, (size_t)job->group_count * sizeof(fo_group));
-    if (job->axis_count) memcpy(host + map.axes, job->axes, (size_t)job->axis_count * sizeof(fo_axis));
+    if (job->axis_count)
+        memcpy(host + map.axes, job->axes, (size_t)job->axis_count * sizeof(fo_axis));
 
     work->plan = (fo_plan){
-        .tensors = (const fo_tensor *)(device + map.tensors),
+        .tensors = job->backend->upload ? (const fo_tensor *)(device + map.tensors) : tensors,
         .chunk_starts = (const int64_t *)(device + map.chunk_starts),
         .cost_starts = cost_starts,
         .groups = (const fo_group *)(device + map.groups),
@@ -108,7 +124,8 @@ fo_error fo_begin(const fo_job *job) {
         .tensor_count = job->tensor_count,
         .chunk_size = map.chunk_size,
     };
-    return job->backend->upload ? job->backend->upload(&job->runtime, device, host, map.uploaded) : NULL;
+    return job->backend->upload ? job->backend->upload(&job->runtime, device, host, map.uploaded)
+                                : NULL;
 }
 
 /* Runs a task once for each layout in use, or once in all if the layout makes no difference. */
@@ -116,7 +133,8 @@ static fo_error run(const fo_job *job, fo_task_kind kind, int rule) {
     schedule *work = job->host_memory;
     work->plan.stages = job->stages;
     fo_task task = {.kind = kind, .rule = rule, .segment = {.tensor_count = job->tensor_count}};
-    if (kind == FO_SUM_TENSORS || kind == FO_SUM_JOB) return job->backend->run(&job->runtime, &work->plan, &task);
+    if (kind == FO_SUM_TENSORS || kind == FO_SUM_JOB)
+        return job->backend->run(&job->runtime, &work->plan, &task);
     for (int layout = 0; layout < FO_LAYOUT_COUNT; layout++) {
         task.segment = work->segments[layout];
         const bool per_chunk = kind == FO_MEASURE || kind == FO_UPDATE;
@@ -127,10 +145,11 @@ static fo_error run(const fo_job *job, fo_task_kind kind, int rule) {
     return NULL;
 }
 
-/* Leaves tensor_sums filled for a rule that measures. Shards of one tensor can be all-reduced there. */
+/* Leaves tensor_sums filled for a rule that measures. Shards of one tensor can be all-reduced
+ * there. */
 static fo_error prepare(const fo_job *job, int rule) {
     fo_error error = run(job, FO_PREPARE, rule);
-    if (error || !fo_rules[rule]->measures) return error;
+    if (error || (rule != FO_RULE_norm && !fo_rules[rule]->measures)) return error;
     error = run(job, FO_MEASURE, rule);
     return error ? error : run(job, FO_SUM_TENSORS, rule);
 }

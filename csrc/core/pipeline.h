@@ -9,9 +9,10 @@
 
 enum {
     FO_APPLY_RULE = 1,
-    FO_KEEP_SUM = 2,   /* the accumulator takes the gradient; otherwise it is cleared */
-    FO_OVERWRITE = 4,  /* the parameter takes its average */
+    FO_KEEP_SUM = 2,  /* the accumulator takes the gradient; otherwise it is cleared */
+    FO_OVERWRITE = 4, /* the parameter takes its average */
     FO_REPORT_NORM = 8,
+    FO_ADD_L2 = 16,
 };
 
 /* All that a chunk needs to know of this call. Uniform over a tensor, and so is every branch. */
@@ -28,7 +29,8 @@ typedef struct {
 
 static_assert(sizeof(coefficients) <= FO_COEFFICIENT_BYTES, "a rule has too many coefficients");
 
-FO_INLINE coefficients *coefficients_of(const fo_plan *plan, const fo_segment *segment, int32_t tensor) {
+FO_INLINE coefficients *coefficients_of(const fo_plan *plan, const fo_segment *segment,
+                                        int32_t tensor) {
     char *first = plan->coefficients + (int64_t)segment->first_tensor * FO_COEFFICIENT_BYTES;
     return (coefficients *)first + (tensor - segment->first_tensor);
 }
@@ -51,7 +53,8 @@ FO_INLINE bool pass_knows(fo_pass pass, int array) {
 }
 
 FO_INLINE bool pass_reads(fo_pass pass, const coefficients *c, int array) {
-    return pass_knows(pass, array) && ((FO_PLAIN && array < FO_STATE) || (c->reads & FO_BIT(array)));
+    return pass_knows(pass, array) &&
+           ((FO_PLAIN && array < FO_STATE) || (c->reads & FO_BIT(array)));
 }
 
 FO_INLINE bool pass_writes(fo_pass pass, const coefficients *c, int array) {
@@ -66,15 +69,18 @@ FO_INLINE int format_of(const uint8_t *formats, int array) {
 }
 
 #if !FO_DOUBLE
-/* Parameters round to nearest, as in torch. State rounds stochastically, or slow averages freeze. */
-FO_INLINE vec_halves encode_array(const coefficients *c, int array, int format, vec x, int64_t index) {
+/* Parameters round to nearest, as in torch. State rounds stochastically, or slow averages freeze.
+ */
+FO_INLINE vec_halves encode_array(const coefficients *c, int array, int format, vec x,
+                                  vec_bits phase) {
     if (array < FO_STATE) return encode_nearest(format, x);
     /* An odd multiple of a uniform seed is uniform, so each array gets noise of its own. */
-    return encode_stochastic(format, x, rounding_noise(c->seed * (1U + 0x2545F492U * (unsigned)array), index));
+    return encode_stochastic(format, x, phase + c->seed * (1U + 0x2545F492U * (unsigned)array));
 }
 #endif
 
-/* The gradient as the rule sees it. Leaves the gradient and accumulator as they are to be stored. */
+/* The gradient as the rule sees it. Leaves the gradient and accumulator as they are to be stored.
+ */
 FO_INLINE vec staged_gradient(const coefficients *c, vec *values) {
     vec grad = values[FO_GRAD];
     if (!FO_PLAIN) {
@@ -84,18 +90,20 @@ FO_INLINE vec staged_gradient(const coefficients *c, vec *values) {
     }
     grad *= c->scale;
     if (!FO_PLAIN && c->limit != 0) grad = vec_clamp(grad, -c->limit, c->limit);
-    return c->l2 != 0 ? grad + c->l2 * values[FO_PARAM] : grad;
+    return c->actions & FO_ADD_L2 ? grad + c->l2 * values[FO_PARAM] : grad;
 }
 
 FO_INLINE void advance_average(const coefficients *c, int param_format, vec *values) {
     const vec param = round_to_format(param_format, values[FO_PARAM]);
     const vec average = values[FO_AVERAGE];
-    values[FO_AVERAGE] = c->average_gain == 1 ? param : average + c->average_gain * (param - average);
+    values[FO_AVERAGE] =
+        c->average_gain == 1 ? param : average + c->average_gain * (param - average);
     if (c->actions & FO_OVERWRITE) values[FO_PARAM] = values[FO_AVERAGE];
 }
 
 /* `values` holds one vec for each array. */
-FO_INLINE void run_pipeline(fo_pass pass, const coefficients *c, int param_format, vec *values, vec_sums *sums) {
+FO_INLINE void run_pipeline(fo_pass pass, const coefficients *c, int param_format, vec *values,
+                            vec_sums *sums) {
     const vec grad = staged_gradient(c, values);
     rule_state state;
     FO_UNROLL

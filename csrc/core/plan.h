@@ -1,4 +1,5 @@
-/* A job as its back end sees it: tables in the device's memory, and the tasks that run over them. */
+/* A job as its back end sees it: tables in the device's memory, and the tasks that run over them.
+ */
 #pragma once
 
 #include "fused_optim/fused_optim.h"
@@ -69,7 +70,8 @@ FO_INLINE int format_bytes(int format) {
 
 /* The share of member `member` of `members` in one of the FO_SUM tasks' totals. Every total adds
  * fixed parts in a fixed order. */
-FO_INLINE fo_sums gather_sums(const fo_plan *plan, fo_task_kind kind, int32_t tensor, int member, int members) {
+FO_INLINE fo_sums gather_sums(const fo_plan *plan, fo_task_kind kind, int32_t tensor, int member,
+                              int members) {
     const bool whole_job = kind == FO_SUM_JOB;
     const fo_sums *parts = whole_job ? plan->tensor_sums : plan->chunk_sums;
     const int64_t begin = whole_job ? 0 : plan->chunk_starts[tensor];

@@ -32,17 +32,20 @@ FO_INLINE void write_counters(const fo_tensor *tensor, const counters *counts) {
 }
 
 FO_INLINE double read_option(const fo_group *group, int option) {
-    return group->source[option] ? read_number(group->source[option], group->source_format[option]) : group->value[option];
+    return group->source[option] ? read_number(group->source[option], group->source_format[option])
+                                 : group->value[option];
 }
 
 FO_INLINE rule_options read_rule_options(const fo_group *group) {
     rule_options options;
     FO_UNROLL
-    for (int i = FO_COMMON_OPTIONS; i < FO_MAX_OPTIONS; i++) options.array[i - FO_COMMON_OPTIONS] = read_option(group, i);
+    for (int i = FO_COMMON_OPTIONS; i < FO_MAX_OPTIONS; i++)
+        options.array[i - FO_COMMON_OPTIONS] = read_option(group, i);
     return options;
 }
 
-FO_INLINE fo_progress read_progress(const fo_tensor *tensor, const fo_group *group, const counters *counts) {
+FO_INLINE fo_progress read_progress(const fo_tensor *tensor, const fo_group *group,
+                                    const counters *counts) {
     fo_progress at;
     at.lr = read_option(group, FO_LR);
     at.step = COUNTER(counts, FO_STEP);
@@ -64,7 +67,8 @@ typedef struct {
     double calls;
 } window;
 
-FO_INLINE window advance_window(const fo_stages *stages, const fo_tensor *tensor, counters *counts) {
+FO_INLINE window advance_window(const fo_stages *stages, const fo_tensor *tensor,
+                                counters *counts) {
     const double calls = COUNTER(counts, FO_WINDOW_CALLS) + 1;
     const double grads = COUNTER(counts, FO_WINDOW_GRADS) + (tensor->data[FO_GRAD] ? 1 : 0);
     const window now = {calls >= stages->accumulation_steps, grads > 0, calls};
@@ -79,7 +83,8 @@ FO_INLINE double clip_factor(const fo_stages *stages) {
     return factor > 1 ? 1 : factor; /* a NaN norm reaches every gradient, as in torch */
 }
 
-FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const fo_tensor *tensor, counters *counts, double calls) {
+FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const fo_tensor *tensor,
+                           counters *counts, double calls) {
     const fo_group *group = &plan->groups[tensor->group];
     COUNTER(counts, FO_STEP) += 1;
     fo_progress at = read_progress(tensor, group, counts);
@@ -94,7 +99,7 @@ FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const
     c->scale = (read_option(group, FO_MAXIMIZE) != 0 ? -1 : 1) * clip_factor(&plan->stages) / calls;
     c->limit = plan->stages.max_grad_value;
     c->seed = rounding_seed(at.step);
-    c->actions |= FO_APPLY_RULE;
+    c->actions |= FO_APPLY_RULE | (c->l2 != 0 ? FO_ADD_L2 : 0);
     c->reads |= tensor->arrays & ~FO_BIT(FO_AVERAGE);
     c->writes |= tensor->arrays & (FO_BIT(FO_PARAM) | FO_STATE_BITS);
 }
@@ -111,14 +116,16 @@ FO_INLINE void plan_average(coefficients *c, const fo_stages *stages, counters *
 }
 
 /* Depends on nothing of the tensor but its group, its counters and which operands it has. */
-FO_INLINE void decide(int rule, coefficients *c, const fo_plan *plan, const fo_tensor *tensor, counters *counts) {
+FO_INLINE void decide(int rule, coefficients *c, const fo_plan *plan, const fo_tensor *tensor,
+                      counters *counts) {
     const fo_stages *stages = &plan->stages;
     memset(c, 0, sizeof *c);
     if (stages->found_inf && *stages->found_inf != 0) return;
     c->unscale = stages->grad_scale ? 1 / (double)*stages->grad_scale : 1;
 
     const window now = advance_window(stages, tensor, counts);
-    const unsigned grad = tensor->arrays & FO_BIT(FO_GRAD), accumulator = tensor->arrays & FO_BIT(FO_ACCUMULATOR);
+    const unsigned grad = tensor->arrays & FO_BIT(FO_GRAD),
+                   accumulator = tensor->arrays & FO_BIT(FO_ACCUMULATOR);
     if (rule == FO_RULE_norm) {
         c->scale = 1 / now.calls;
         c->actions = now.closes && now.has_grads ? FO_APPLY_RULE : 0;
@@ -135,24 +142,29 @@ FO_INLINE void decide(int rule, coefficients *c, const fo_plan *plan, const fo_t
     if (now.closes && stages->last_grad_norm) c->actions |= FO_REPORT_NORM;
     if (now.closes && stages->skip_nonfinite && !isfinite(*stages->grad_norm)) return;
     if (now.closes && now.has_grads) plan_update(rule, c, plan, tensor, counts, now.calls);
-    if (tensor->data[FO_AVERAGE] && (now.closes || stages->ema_every_call)) plan_average(c, stages, counts);
+    if (tensor->data[FO_AVERAGE] && (now.closes || stages->ema_every_call))
+        plan_average(c, stages, counts);
 }
 
-FO_INLINE void commit(int rule, const fo_plan *plan, const fo_segment *segment, int32_t index, const coefficients *c, const counters *counts) {
+FO_INLINE void commit(int rule, const fo_plan *plan, const fo_segment *segment, int32_t index,
+                      const coefficients *c, const counters *counts) {
     *coefficients_of(plan, segment, index) = *c;
     if (rule == FO_RULE_norm) return; /* measuring changes nothing */
     write_counters(&plan->tensors[index], counts);
-    if (index == 0 && (c->actions & FO_REPORT_NORM)) *plan->stages.last_grad_norm = *plan->stages.grad_norm;
+    if (index == 0 && (c->actions & FO_REPORT_NORM))
+        *plan->stages.last_grad_norm = *plan->stages.grad_norm;
 }
 
-FO_INLINE void prepare_tensor(int rule, const fo_plan *plan, const fo_segment *segment, int32_t index) {
+FO_INLINE void prepare_tensor(int rule, const fo_plan *plan, const fo_segment *segment,
+                              int32_t index) {
     counters counts = read_counters(&plan->tensors[index]);
     coefficients c;
     decide(rule, &c, plan, &plan->tensors[index], &counts);
     commit(rule, plan, segment, index, &c, &counts);
 }
 
-FO_INLINE void conclude_tensor(int rule, const fo_plan *plan, const fo_segment *segment, int32_t index) {
+FO_INLINE void conclude_tensor(int rule, const fo_plan *plan, const fo_segment *segment,
+                               int32_t index) {
     coefficients *c = coefficients_of(plan, segment, index);
     if (!(c->actions & FO_APPLY_RULE)) return;
     const fo_tensor *tensor = &plan->tensors[index];

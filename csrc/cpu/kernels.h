@@ -23,5 +23,7 @@ typedef struct {
 enum { FO_TILE = 1024 };
 
 /* Copies `count` elements, from `index` on, between a strided array and a dense tile. */
-void fo_gather(const fo_plan *plan, const fo_tensor *tensor, int array, int64_t index, int64_t count, char *tile);
-void fo_scatter(const fo_plan *plan, const fo_tensor *tensor, int array, int64_t index, int64_t count, char *tile);
+void fo_gather(const fo_plan *plan, const fo_tensor *tensor, int array, int64_t index,
+               int64_t count, char *tile);
+void fo_scatter(const fo_plan *plan, const fo_tensor *tensor, int array, int64_t index,
+                int64_t count, char *tile);

@@ -4,7 +4,7 @@
 #include "core/pipeline.h"
 #include "cpu/kernels.h"
 
-enum { PREFETCH_BYTES = 1024 };
+enum { PREFETCH_BYTES = 2048 };
 
 #ifndef FO_MASKED_MOVES
 FO_INLINE vec vec_load_bytes(const void *from, int bytes) {
@@ -51,30 +51,59 @@ FO_INLINE vec load(const char *data, int format, int64_t offset, int lanes) {
     return x;
 }
 
-FO_INLINE void store(const coefficients *c, const fo_span *span, int array, int format, int64_t offset, int lanes, vec x) {
+/* Where a loop stands in its span. */
+typedef struct {
+    int64_t offset;
+#if !FO_DOUBLE
+    vec_bits phase;
+#endif
+} cursor;
+
+FO_INLINE cursor start_of(const fo_span *span) {
+#if FO_DOUBLE
+    return (cursor){0};
+#else
+    return (cursor){0, noise_phase(span->index)};
+#endif
+}
+
+FO_INLINE void advance(cursor *at) {
+    at->offset += FO_LANES;
+#if !FO_DOUBLE
+    at->phase += FO_LANES * FO_PHASE_STEP;
+#endif
+}
+
+FO_INLINE void store(const coefficients *c, const fo_span *span, int array, int format, cursor at,
+                     int lanes, vec x) {
 #if !FO_DOUBLE
     if (format != FO_F32) {
-        const vec_halves stored = encode_array(c, array, format, x, span->index + offset);
-        write_lanes(span->data[array] + offset * 2, &stored, sizeof stored, lanes);
+        const vec_halves stored = encode_array(c, array, format, x, at.phase);
+        write_lanes(span->data[array] + at.offset * 2, &stored, sizeof stored, lanes);
         return;
     }
 #endif
-    write_lanes(span->data[array] + offset * (int64_t)sizeof(real), &x, sizeof x, lanes);
+    write_lanes(span->data[array] + at.offset * (int64_t)sizeof(real), &x, sizeof x, lanes);
 }
 
-FO_INLINE void run_lanes(fo_pass pass, const coefficients *c, const uint8_t *formats, const fo_span *span, int64_t offset, int lanes, vec_sums *sums) {
+FO_INLINE void run_lanes(fo_pass pass, const coefficients *c, const uint8_t *formats,
+                         const fo_span *span, cursor at, int lanes, vec_sums *sums) {
     vec values[FO_ARRAYS];
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
-        values[array] = pass_reads(pass, c, array) ? load(span->data[array], format_of(formats, array), offset, lanes) : vec_splat(0);
+        values[array] = pass_reads(pass, c, array)
+                            ? load(span->data[array], format_of(formats, array), at.offset, lanes)
+                            : vec_splat(0);
     run_pipeline(pass, c, format_of(formats, FO_PARAM), values, sums);
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
-        if (pass_writes(pass, c, array)) store(c, span, array, format_of(formats, array), offset, lanes, values[array]);
+        if (pass_writes(pass, c, array))
+            store(c, span, array, format_of(formats, array), at, lanes, values[array]);
 }
 
 /* A measuring pass takes a tile at most. */
-FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tensor *tensor, const fo_span *where, fo_sums *total) {
+FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tensor *tensor,
+                        const fo_span *where, fo_sums *total) {
     /* Local copies, which no store can alias, stay in registers. */
     const coefficients c = *shared;
     const fo_span span = *where;
@@ -83,12 +112,13 @@ FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tenso
     for (int array = 0; array < FO_ARRAYS; array++) formats[array] = tensor->format[array];
 
     vec_sums sums = vec_sums_zero();
-    int64_t offset = 0;
-    for (; offset + FO_LANES <= span.count; offset += FO_LANES) run_lanes(pass, &c, formats, &span, offset, FO_LANES, &sums);
+    cursor at = start_of(&span);
+    for (; at.offset + FO_LANES <= span.count; advance(&at))
+        run_lanes(pass, &c, formats, &span, at, FO_LANES, &sums);
     const int lanes = (int)(span.count & (FO_LANES - 1));
     if (lanes) {
         vec_sums tail = sums;
-        run_lanes(pass, &c, formats, &span, offset, lanes, &tail);
+        run_lanes(pass, &c, formats, &span, at, lanes, &tail);
         if (pass.measuring) sums = vec_sums_select(vec_iota() < (real)lanes, tail, sums);
     }
     if (pass.measuring) sums_add(total, vec_sums_total(sums));

@@ -2,7 +2,8 @@
 #include "cpu/kernels.h"
 
 /* `bytes` and `gathering` are constants in each copy of this. */
-FO_INLINE void copy_run(char *tile, char *array, int64_t stride, int64_t count, int bytes, bool gathering) {
+FO_INLINE void copy_run(char *tile, char *array, int64_t stride, int64_t count, int bytes,
+                        bool gathering) {
     if (stride == 1) {
         memcpy(gathering ? tile : array, gathering ? array : tile, (size_t)(count * bytes));
         return;
@@ -13,7 +14,8 @@ FO_INLINE void copy_run(char *tile, char *array, int64_t stride, int64_t count, 
     }
 }
 
-FO_INLINE void copy_tile(const fo_plan *plan, const fo_tensor *tensor, int array, int64_t index, int64_t count, char *tile, int bytes, bool gathering) {
+FO_INLINE void copy_tile(const fo_plan *plan, const fo_tensor *tensor, int array, int64_t index,
+                         int64_t count, char *tile, int bytes, bool gathering) {
     const fo_axis *axes = plan->axes + tensor->first_axis;
     int64_t position[UINT8_MAX + 1];
     int64_t offset = 0;
@@ -25,7 +27,8 @@ FO_INLINE void copy_tile(const fo_plan *plan, const fo_tensor *tensor, int array
     }
     while (count > 0) {
         const int64_t rest = axes[0].size - position[0], run = rest < count ? rest : count;
-        copy_run(tile, (char *)tensor->data[array] + offset * bytes, axes[0].stride[array], run, bytes, gathering);
+        copy_run(tile, (char *)tensor->data[array] + offset * bytes, axes[0].stride[array], run,
+                 bytes, gathering);
         tile += run * bytes;
         count -= run;
         offset -= position[0] * axes[0].stride[array];
@@ -39,7 +42,8 @@ FO_INLINE void copy_tile(const fo_plan *plan, const fo_tensor *tensor, int array
     }
 }
 
-FO_INLINE void copy_any_tile(const fo_plan *plan, const fo_tensor *tensor, int array, int64_t index, int64_t count, char *tile, bool gathering) {
+FO_INLINE void copy_any_tile(const fo_plan *plan, const fo_tensor *tensor, int array, int64_t index,
+                             int64_t count, char *tile, bool gathering) {
     switch (format_bytes(tensor->format[array])) {
     case 2: copy_tile(plan, tensor, array, index, count, tile, 2, gathering); break;
     case 4: copy_tile(plan, tensor, array, index, count, tile, 4, gathering); break;
@@ -47,10 +51,12 @@ FO_INLINE void copy_any_tile(const fo_plan *plan, const fo_tensor *tensor, int a
     }
 }
 
-void fo_gather(const fo_plan *plan, const fo_tensor *tensor, int array, int64_t index, int64_t count, char *tile) {
+void fo_gather(const fo_plan *plan, const fo_tensor *tensor, int array, int64_t index,
+               int64_t count, char *tile) {
     copy_any_tile(plan, tensor, array, index, count, tile, true);
 }
 
-void fo_scatter(const fo_plan *plan, const fo_tensor *tensor, int array, int64_t index, int64_t count, char *tile) {
+void fo_scatter(const fo_plan *plan, const fo_tensor *tensor, int array, int64_t index,
+                int64_t count, char *tile) {
     copy_any_tile(plan, tensor, array, index, count, tile, false);
 }

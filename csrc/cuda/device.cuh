@@ -7,7 +7,8 @@
 
 template <typename... Parameters, typename... Arguments>
 static fo_error launch(void (*kernel)(Parameters...), fo_grid grid, const Arguments &...arguments) {
-    kernel<<<static_cast<unsigned>(grid.blocks), FO_BLOCK_THREADS, 0, static_cast<cudaStream_t>(grid.stream)>>>(arguments...);
+    kernel<<<static_cast<unsigned>(grid.blocks), FO_BLOCK_THREADS, 0,
+             static_cast<cudaStream_t>(grid.stream)>>>(arguments...);
     const cudaError_t status = cudaGetLastError();
     return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }

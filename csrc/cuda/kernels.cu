@@ -4,8 +4,13 @@
 
 namespace FO_JOIN(fo, FO_LAYOUT) {
 
+/* Caps registers at 80 or 168 a thread, so that an SM has at least 48 KB of Adam's loads in flight.
+ */
+constexpr int RESIDENT_BLOCKS = FO_PLAIN ? 6 : 3;
+
 template <int rule, bool measuring>
-__global__ __launch_bounds__(FO_BLOCK_THREADS) void chunk_kernel(const __grid_constant__ fo_plan plan, const __grid_constant__ fo_segment segment) {
+__global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_BLOCKS) void chunk_kernel(
+    const __grid_constant__ fo_plan plan, const __grid_constant__ fo_segment segment) {
     const fo_sums share = chunk_thread({rule, measuring}, &plan, &segment, blockIdx.x, threadIdx.x);
     if constexpr (measuring) {
         const fo_sums total = block_total(share);
@@ -13,19 +18,23 @@ __global__ __launch_bounds__(FO_BLOCK_THREADS) void chunk_kernel(const __grid_co
     }
 }
 
-__global__ __launch_bounds__(FO_BLOCK_THREADS) void tensor_kernel(const __grid_constant__ fo_plan plan, const __grid_constant__ fo_task task) {
+__global__
+__launch_bounds__(FO_BLOCK_THREADS) void tensor_kernel(const __grid_constant__ fo_plan plan,
+                                                       const __grid_constant__ fo_task task) {
     tensor_thread(&plan, &task, blockIdx.x, threadIdx.x);
 }
 
-} // namespace
+} // namespace FO_JOIN(fo,FO_LAYOUT)
 
 fo_error FO_JOIN(fo_launch, FO_LAYOUT)(fo_grid grid, const fo_plan *plan, const fo_task *task) {
     using namespace FO_JOIN(fo, FO_LAYOUT);
-#define UPDATE(name) \
-    if (task->kind == FO_UPDATE && task->rule == FO_RULE_##name) return launch(chunk_kernel<FO_RULE_##name, false>, grid, *plan, task->segment);
-#define MEASURE(name) \
-    if (task->kind == FO_MEASURE && task->rule == FO_RULE_##name) return launch(chunk_kernel<FO_RULE_##name, true>, grid, *plan, task->segment);
+#define UPDATE(name)                                             \
+    if (task->kind == FO_UPDATE && task->rule == FO_RULE_##name) \
+        return launch(chunk_kernel<FO_RULE_##name, false>, grid, *plan, task->segment);
+#define MEASURE(name)                                             \
+    if (task->kind == FO_MEASURE && task->rule == FO_RULE_##name) \
+        return launch(chunk_kernel<FO_RULE_##name, true>, grid, *plan, task->segment);
     FO_RULES(UPDATE)
-    FO_MEASURING_RULES(MEASURE)
+    FO_MEASURES(MEASURE)
     return launch(tensor_kernel, grid, *plan, *task);
 }

@@ -11,7 +11,7 @@ extern "C" {
 /* Tests shrink these so that small inputs cross every boundary. */
 #ifndef FO_CUDA_LIMITS
 enum {
-    FO_BLOCK_THREADS = 256,
+    FO_BLOCK_THREADS = 128,
     FO_MIN_CHUNK = 2048,
     FO_MAX_CHUNK = 16384,
     FO_ENOUGH_BLOCKS = 16384, /* with this many, the last partly filled wave costs little */
@@ -34,15 +34,18 @@ typedef struct {
 } fo_grid;
 
 /* Passes `packets` packets by value in a table of `table_bytes`, and copies them to `to`. */
-fo_error fo_launch_upload(fo_grid grid, fo_packet *to, const fo_packet *from, int32_t packets, int32_t table_bytes);
+fo_error fo_launch_upload(fo_grid grid, fo_packet *to, const fo_packet *from, int32_t packets,
+                          int32_t table_bytes);
 fo_error fo_launch_sum(fo_grid grid, const fo_plan *plan, const fo_task *task);
 
-#define X(layout, unused) fo_error fo_launch_##layout(fo_grid grid, const fo_plan *plan, const fo_task *task);
+#define X(layout, unused) \
+    fo_error fo_launch_##layout(fo_grid grid, const fo_plan *plan, const fo_task *task);
 FO_LAYOUTS(X, )
 #undef X
 
 /* One thread's share of an upload. */
-FO_INLINE void upload_thread(fo_packet *to, const fo_packet *table, int32_t packets, int64_t block, int thread) {
+FO_INLINE void upload_thread(fo_packet *to, const fo_packet *table, int32_t packets, int64_t block,
+                             int thread) {
     const int64_t index = block * FO_BLOCK_THREADS + thread;
     if (index < packets) to[index] = table[index];
 }

@@ -4,7 +4,9 @@
  * would be replayed from an address that is long gone. */
 #include "cuda/launch.h"
 
-static int64_t blocks_for(int64_t threads) { return (threads + FO_BLOCK_THREADS - 1) / FO_BLOCK_THREADS; }
+static int64_t blocks_for(int64_t threads) {
+    return (threads + FO_BLOCK_THREADS - 1) / FO_BLOCK_THREADS;
+}
 
 static int32_t chunk_size(int64_t total_elements) {
     int32_t size = FO_MIN_CHUNK;
@@ -18,7 +20,9 @@ static fo_error upload(const fo_runtime *runtime, void *to, const void *from, si
         const int32_t packets = (int32_t)(total - done < most ? total - done : most);
         const bool is_short = (size_t)packets * sizeof(fo_packet) <= FO_SHORT_TABLE_BYTES;
         const fo_grid grid = {runtime->cuda_stream, blocks_for(packets)};
-        const fo_error error = fo_launch_upload(grid, (fo_packet *)to + done, (const fo_packet *)from + done, packets, is_short ? FO_SHORT_TABLE_BYTES : FO_LONG_TABLE_BYTES);
+        const fo_error error =
+            fo_launch_upload(grid, (fo_packet *)to + done, (const fo_packet *)from + done, packets,
+                             is_short ? FO_SHORT_TABLE_BYTES : FO_LONG_TABLE_BYTES);
         if (error) return error;
     }
     return NULL;
@@ -36,7 +40,8 @@ static int64_t blocks_in(const fo_task *task) {
 
 static fo_error run(const fo_runtime *runtime, const fo_plan *plan, const fo_task *task) {
 #define X(layout, unused) fo_launch_##layout,
-    static fo_error (*const launchers[])(fo_grid, const fo_plan *, const fo_task *) = {FO_LAYOUTS(X, )};
+    static fo_error (*const launchers[])(fo_grid, const fo_plan *,
+                                         const fo_task *) = {FO_LAYOUTS(X, )};
 #undef X
     const fo_grid grid = {runtime->cuda_stream, blocks_in(task)};
     if (grid.blocks > INT32_MAX) return "too many elements for one CUDA launch";

@@ -34,62 +34,87 @@ FO_INLINE bundle load_bundle(const void *data, int format, int64_t index) {
     const char *from = (const char *)data + index * format_bytes(format);
     bundle stored = {{{{0}}}};
     stored.packet[0] = load_packet(from);
-    if (MOST_PACKETS == 2 && format == FO_F32) stored.packet[MOST_PACKETS - 1] = load_packet(from + sizeof(fo_packet));
+    if (MOST_PACKETS == 2 && format == FO_F32)
+        stored.packet[MOST_PACKETS - 1] = load_packet(from + sizeof(fo_packet));
     return stored;
 }
 
 FO_INLINE void store_bundle(void *data, int format, int64_t index, const bundle *stored) {
     char *to = (char *)data + index * format_bytes(format);
     store_packet(to, stored->packet[0]);
-    if (MOST_PACKETS == 2 && format == FO_F32) store_packet(to + sizeof(fo_packet), stored->packet[MOST_PACKETS - 1]);
+    if (MOST_PACKETS == 2 && format == FO_F32)
+        store_packet(to + sizeof(fo_packet), stored->packet[MOST_PACKETS - 1]);
 }
 
-#if FO_DOUBLE
-FO_INLINE vec bundle_get(const bundle *stored, int format, int lane) {
-    vec x;
-    memcpy(&x, &stored->packet[0].word[2 * lane], sizeof x);
-    return x;
-}
-
-FO_INLINE void bundle_set(bundle *stored, const coefficients *c, int array, int format, int64_t index, int lane, vec x) {
-    memcpy(&stored->packet[0].word[2 * lane], &x, sizeof x);
-}
-#else
-FO_INLINE vec bundle_get(const bundle *stored, int format, int lane) {
-    if (format == FO_F32) return vec_from_bits(stored->packet[lane / 4 % MOST_PACKETS].word[lane % 4]);
-    return decode_half(format, (vec_halves)(stored->packet[0].word[lane / 2] >> (lane % 2 * 16)));
-}
-
-FO_INLINE void bundle_set(bundle *stored, const coefficients *c, int array, int format, int64_t index, int lane, vec x) {
-    if (format == FO_F32) {
-        stored->packet[lane / 4 % MOST_PACKETS].word[lane % 4] = vec_to_bits(x);
+/* Formats are told apart once for each bundle, not for each element. */
+FO_INLINE void unpack(const bundle *stored, int format, vec *lanes) {
+    if (format_bytes(format) == sizeof(vec)) {
+        memcpy(lanes, stored, sizeof(bundle));
         return;
     }
-    const uint32_t half = encode_array(c, array, format, x, index + lane), kept = stored->packet[0].word[lane / 2];
-    stored->packet[0].word[lane / 2] = lane % 2 ? (kept & 0xFFFFU) | half << 16 : (kept & 0xFFFF0000U) | half;
-}
+#if !FO_DOUBLE
+    FO_UNROLL
+    for (int known = FO_BF16; known <= FO_F16; known++) {
+        if (format != known) continue;
+        FO_UNROLL
+        for (int lane = 0; lane < WIDTH; lane++)
+            lanes[lane] = decode_half(
+                known, (vec_halves)(stored->packet[0].word[lane / 2] >> (lane % 2 * 16)));
+    }
 #endif
+}
+
+FO_INLINE bundle pack(const coefficients *c, int array, int format, int64_t index,
+                      const vec *lanes) {
+    bundle stored = {{{{0}}}};
+    if (format_bytes(format) == sizeof(vec)) {
+        memcpy(&stored, lanes, sizeof(bundle));
+        return stored;
+    }
+#if !FO_DOUBLE
+    FO_UNROLL
+    for (int known = FO_BF16; known <= FO_F16; known++) {
+        if (format != known) continue;
+        FO_UNROLL
+        for (int lane = 0; lane < WIDTH; lane++)
+            stored.packet[0].word[lane / 2] |=
+                (uint32_t)encode_array(c, array, known, lanes[lane], noise_phase(index + lane))
+                << (lane % 2 * 16);
+    }
+#endif
+    return stored;
+}
 
 /* All loads are issued before any arithmetic waits for one. */
-FO_INLINE void run_bundles(fo_pass pass, const coefficients *c, const fo_tensor *tensor, int64_t index, vec_sums *sums) {
+FO_INLINE void run_bundles(fo_pass pass, const coefficients *c, const fo_tensor *tensor,
+                           int64_t index, vec_sums *sums) {
     bundle stored[FO_ARRAYS] = {{{{{0}}}}};
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
-        if (pass_reads(pass, c, array)) stored[array] = load_bundle(tensor->data[array], format_of(tensor->format, array), index);
+        if (pass_reads(pass, c, array))
+            stored[array] =
+                load_bundle(tensor->data[array], format_of(tensor->format, array), index);
+    vec lanes[FO_ARRAYS][WIDTH] = {{0}};
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++)
+        if (pass_knows(pass, array))
+            unpack(&stored[array], format_of(tensor->format, array), lanes[array]);
     FO_UNROLL
     for (int lane = 0; lane < WIDTH; lane++) {
         vec values[FO_ARRAYS];
         FO_UNROLL
-        for (int array = 0; array < FO_ARRAYS; array++)
-            values[array] = pass_reads(pass, c, array) ? bundle_get(&stored[array], format_of(tensor->format, array), lane) : 0;
+        for (int array = 0; array < FO_ARRAYS; array++) values[array] = lanes[array][lane];
         run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), values, sums);
         FO_UNROLL
-        for (int array = 0; array < FO_ARRAYS; array++)
-            if (pass_writes(pass, c, array)) bundle_set(&stored[array], c, array, format_of(tensor->format, array), index, lane, values[array]);
+        for (int array = 0; array < FO_ARRAYS; array++) lanes[array][lane] = values[array];
     }
     FO_UNROLL
-    for (int array = 0; array < FO_ARRAYS; array++)
-        if (pass_writes(pass, c, array)) store_bundle(tensor->data[array], format_of(tensor->format, array), index, &stored[array]);
+    for (int array = 0; array < FO_ARRAYS; array++) {
+        if (!pass_writes(pass, c, array)) continue;
+        const int format = format_of(tensor->format, array);
+        const bundle packed = pack(c, array, format, index, lanes[array]);
+        store_bundle(tensor->data[array], format, index, &packed);
+    }
 }
 
 FO_INLINE vec load_element(const void *data, int format, int64_t offset) {
@@ -99,11 +124,13 @@ FO_INLINE vec load_element(const void *data, int format, int64_t offset) {
     return ((const vec *)data)[offset];
 }
 
-FO_INLINE void store_element(const coefficients *c, const fo_tensor *tensor, int array, int64_t offset, int64_t index, vec x) {
+FO_INLINE void store_element(const coefficients *c, const fo_tensor *tensor, int array,
+                             int64_t offset, int64_t index, vec x) {
 #if !FO_DOUBLE
     const int format = format_of(tensor->format, array);
     if (format != FO_F32) {
-        ((vec_halves *)tensor->data[array])[offset] = encode_array(c, array, format, x, index);
+        ((vec_halves *)tensor->data[array])[offset] =
+            encode_array(c, array, format, x, noise_phase(index));
         return;
     }
 #endif
@@ -111,10 +138,12 @@ FO_INLINE void store_element(const coefficients *c, const fo_tensor *tensor, int
 }
 
 /* For tails, and for tensors that are strided or not aligned to a packet. */
-FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *plan, const fo_tensor *tensor, int64_t index, vec_sums *sums) {
+FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *plan,
+                           const fo_tensor *tensor, int64_t index, vec_sums *sums) {
     int64_t offsets[FO_ARRAYS];
     FO_UNROLL
-    for (int array = 0; array < FO_ARRAYS; array++) offsets[array] = tensor->strided & FO_BIT(array) ? 0 : index;
+    for (int array = 0; array < FO_ARRAYS; array++)
+        offsets[array] = tensor->strided & FO_BIT(array) ? 0 : index;
     int64_t rest = index;
     FO_NO_UNROLL
     for (int i = 0; tensor->strided && i < tensor->axis_count; i++) {
@@ -128,11 +157,15 @@ FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *p
     vec values[FO_ARRAYS];
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
-        values[array] = pass_reads(pass, c, array) ? load_element(tensor->data[array], format_of(tensor->format, array), offsets[array]) : 0;
+        values[array] = pass_reads(pass, c, array)
+                            ? load_element(tensor->data[array], format_of(tensor->format, array),
+                                           offsets[array])
+                            : 0;
     run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), values, sums);
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
-        if (pass_writes(pass, c, array)) store_element(c, tensor, array, offsets[array], index, values[array]);
+        if (pass_writes(pass, c, array))
+            store_element(c, tensor, array, offsets[array], index, values[array]);
 }
 
 FO_INLINE bool moves_in_packets(fo_pass pass, const fo_tensor *tensor) {
@@ -144,7 +177,8 @@ FO_INLINE bool moves_in_packets(fo_pass pass, const fo_tensor *tensor) {
 }
 
 /* FO_MEASURE and FO_UPDATE: a block takes a chunk. Returns this thread's share of its sums. */
-FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segment *segment, int64_t block, int thread) {
+FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segment *segment,
+                               int64_t block, int thread) {
     const int64_t chunk = segment->first_chunk + block;
     const int32_t which = find_tensor(plan->chunk_starts, segment, chunk);
     /* Copies, so that stores to the arrays do not force them to be read again. */
@@ -153,13 +187,16 @@ FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segme
     if (!pass_runs(pass, &c)) return sums_zero();
 
     const int64_t begin = (chunk - plan->chunk_starts[which]) * plan->chunk_size;
-    const int32_t count = tensor.size - begin < plan->chunk_size ? (int32_t)(tensor.size - begin) : plan->chunk_size;
+    const int32_t count =
+        tensor.size - begin < plan->chunk_size ? (int32_t)(tensor.size - begin) : plan->chunk_size;
     const int32_t packed = moves_in_packets(pass, &tensor) ? count / WIDTH * WIDTH : 0;
     vec_sums sums = vec_sums_zero();
     FO_NO_UNROLL
-    for (int32_t i = thread * WIDTH; i < packed; i += FO_BLOCK_THREADS * WIDTH) run_bundles(pass, &c, &tensor, begin + i, &sums);
+    for (int32_t i = thread * WIDTH; i < packed; i += FO_BLOCK_THREADS * WIDTH)
+        run_bundles(pass, &c, &tensor, begin + i, &sums);
     FO_NO_UNROLL
-    for (int32_t i = packed + thread; i < count; i += FO_BLOCK_THREADS) run_element(pass, &c, plan, &tensor, begin + i, &sums);
+    for (int32_t i = packed + thread; i < count; i += FO_BLOCK_THREADS)
+        run_element(pass, &c, plan, &tensor, begin + i, &sums);
     return vec_sums_total(sums);
 }
 

@@ -10,8 +10,14 @@
 FO_INLINE vec vec_sqrt(vec x) { return _mm512_sqrt_pd(x); }
 #else
 FO_INLINE vec vec_sqrt(vec x) { return _mm512_sqrt_ps(x); }
-FO_INLINE vec_bits vec_widen(vec_halves x) { return (vec_bits)_mm512_cvtepu16_epi32((__m256i)x); }
-FO_INLINE vec_halves vec_narrow(vec_bits x) { return (vec_halves)_mm512_cvtepi32_epi16((__m512i)x); }
+FO_INLINE vec vec_from_bf16(vec_halves x) {
+    return (vec)_mm512_maskz_permutexvar_epi16(0xAAAAAAAAU, (__m512i)(vec_count_from(0) << 16),
+                                               _mm512_castsi256_si512((__m256i)x));
+}
+FO_INLINE vec_halves vec_upper_halves(vec_bits x) {
+    const __m512i odd_words = (__m512i)(vec_count_from(0) * 0x40004U + 0x30001U);
+    return (vec_halves)_mm512_castsi512_si256(_mm512_permutexvar_epi16(odd_words, (__m512i)x));
+}
 FO_INLINE vec vec_from_f16(vec_halves x) { return _mm512_cvtph_ps((__m256i)x); }
 FO_INLINE vec_halves vec_to_f16(vec x) {
     return (vec_halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);

@@ -20,9 +20,9 @@ typedef uint16_t vec_halves;
 
 FO_INLINE vec vec_sqrt(vec x) { return sqrtf(x); }
 FO_INLINE vec vec_abs(vec x) { return fabsf(x); }
+FO_INLINE vec_bits vec_bits_if(vec_mask mask, vec_bits bits) { return mask ? bits : 0; }
 FO_INLINE vec_bits vec_count_from(uint32_t first) { return first; }
-FO_INLINE vec_bits vec_widen(vec_halves x) { return x; }
-FO_INLINE vec_halves vec_narrow(vec_bits x) { return (vec_halves)x; }
+FO_INLINE vec_halves vec_upper_halves(vec_bits x) { return (vec_halves)(x >> 16); }
 
 FO_INLINE vec_bits vec_to_bits(vec x) {
     vec_bits bits;
@@ -35,6 +35,8 @@ FO_INLINE vec vec_from_bits(vec_bits bits) {
     memcpy(&x, &bits, sizeof x);
     return x;
 }
+
+FO_INLINE vec vec_from_bf16(vec_halves x) { return vec_from_bits((vec_bits)x << 16); }
 
 #ifdef __CUDACC__
 #include <cuda_fp16.h>

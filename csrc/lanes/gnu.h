@@ -36,6 +36,7 @@ FO_INLINE vec vec_iota(void) {
 typedef uint32_t vec_bits __attribute__((vector_size(FO_VECTOR_BYTES)));
 typedef uint16_t vec_halves __attribute__((vector_size(FO_VECTOR_BYTES / 2)));
 
+FO_INLINE vec_bits vec_bits_if(vec_mask mask, vec_bits bits) { return (vec_bits)mask & bits; }
 FO_INLINE vec_bits vec_to_bits(vec x) { return (vec_bits)x; }
 FO_INLINE vec vec_from_bits(vec_bits bits) { return (vec)bits; }
 

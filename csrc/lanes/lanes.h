@@ -2,7 +2,7 @@
  * arithmetic and comparison operators. Each instruction set supplies
  *
  *     vec_sqrt                        correctly rounded
- *     vec_widen, vec_narrow           between 16-bit and 32-bit integer lanes    (fp32 only)
+ *     vec_from_bf16, vec_upper_halves between 16 bits and the top of each lane   (fp32 only)
  *     vec_from_f16, vec_to_f16        rounding to nearest even                   (fp32 only)
  *
  * Nothing is approximated or contracted, so all of them give the same bits. */

@@ -7,7 +7,8 @@
 #define FO_LAYOUT_f64 3
 #define FO_LAYOUT_COUNT 4
 
-#define FO_LAYOUTS(X, argument) X(f32, argument) X(bf16, argument) X(mixed, argument) X(f64, argument)
+#define FO_LAYOUTS(X, argument) \
+    X(f32, argument) X(bf16, argument) X(mixed, argument) X(f64, argument)
 
 #define FO_LAYOUT_ID_(name) FO_LAYOUT_##name
 #define FO_LAYOUT_ID(name) FO_LAYOUT_ID_(name)

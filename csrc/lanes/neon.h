@@ -10,8 +10,10 @@
 FO_INLINE vec vec_sqrt(vec x) { return (vec)vsqrtq_f64((float64x2_t)x); }
 #else
 FO_INLINE vec vec_sqrt(vec x) { return (vec)vsqrtq_f32((float32x4_t)x); }
-FO_INLINE vec_bits vec_widen(vec_halves x) { return (vec_bits)vmovl_u16((uint16x4_t)x); }
-FO_INLINE vec_halves vec_narrow(vec_bits x) { return (vec_halves)vmovn_u32((uint32x4_t)x); }
+FO_INLINE vec vec_from_bf16(vec_halves x) { return (vec)vshll_n_u16((uint16x4_t)x, 16); }
+FO_INLINE vec_halves vec_upper_halves(vec_bits x) {
+    return (vec_halves)vshrn_n_u32((uint32x4_t)x, 16);
+}
 FO_INLINE vec vec_from_f16(vec_halves x) { return (vec)vcvt_f32_f16((float16x4_t)x); }
 FO_INLINE vec_halves vec_to_f16(vec x) { return (vec_halves)vcvt_f16_f32((float32x4_t)x); }
 #endif

@@ -4,7 +4,7 @@
 enum { F16_REBIAS = (127 - 15) << 23 };
 
 FO_INLINE vec vec_from_f16(vec_halves halves) {
-    const vec_bits bits = vec_widen(halves);
+    const vec_bits bits = vec_to_bits(vec_from_bf16(halves)) >> 16;
     const vec_bits shifted = (bits & 0x7FFFU) << 13;
     const vec normal = vec_from_bits(shifted + F16_REBIAS);
     /* Read as a normal number, a subnormal x comes out as (x + 2^-14) / 2. */
@@ -23,5 +23,5 @@ FO_INLINE vec_halves vec_to_f16(vec x) {
     vec result = vec_select(magnitude < 0x1p-14F, vec_from_bits(subnormal), vec_from_bits(normal));
     result = vec_select(magnitude >= 0x1p16F, vec_from_bits(zero + 0x7C00U), result);
     result = vec_select(x != x, vec_from_bits(zero + 0x7E00U), result);
-    return vec_narrow(vec_to_bits(result) | (vec_to_bits(x) >> 16 & 0x8000U));
+    return vec_upper_halves(vec_to_bits(result) << 16 | (vec_to_bits(x) & 0x80000000U));
 }

@@ -16,7 +16,8 @@ FO_INLINE void adagrad_prepare(adagrad_coefficients *c, const adagrad_options *o
     c->eps = o->eps;
 }
 
-FO_INLINE void adagrad_update(const adagrad_coefficients *c, vec *param, vec grad, adagrad_state *s) {
+FO_INLINE void adagrad_update(const adagrad_coefficients *c, vec *param, vec grad,
+                              adagrad_state *s) {
     s->sum += grad * grad;
     *param -= c->lr * grad / (vec_sqrt(s->sum) + c->eps);
 }

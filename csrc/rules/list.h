@@ -11,25 +11,28 @@
     X(rmsprop)
 
 /* Those with a measure and a conclude. */
-#define FO_MEASURING_RULES(X) \
-    X(norm)
+#define FO_MEASURING_RULES(X)
 // clang-format on
 
 #define FO_RULES(X) FO_ELEMENTWISE_RULES(X) FO_MEASURING_RULES(X)
+/* Everything with a measure. The norm of the gradients is taken as if for one more rule. */
+#define FO_MEASURES(X)    \
+    FO_MEASURING_RULES(X) \
+    X(norm)
 
 #define X(rule) FO_RULE_##rule,
-enum { FO_RULES(X) FO_RULE_COUNT };
+enum { FO_RULES(X) FO_RULE_COUNT, FO_RULE_norm = FO_RULE_COUNT };
 #undef X
 
 #define X(rule) rule##_measures = 0,
 enum { FO_ELEMENTWISE_RULES(X) };
 #undef X
 #define X(rule) rule##_measures = 1,
-enum { FO_MEASURING_RULES(X) };
+enum { FO_MEASURES(X) };
 #undef X
 
 #include "rules/adagrad.h"
 #include "rules/adam.h"
-#include "rules/norm.h"
+
 #include "rules/rmsprop.h"
 #include "rules/sgd.h"

@@ -22,7 +22,8 @@ FO_INLINE void rmsprop_prepare(rmsprop_coefficients *c, const rmsprop_options *o
     c->centered = o->centered != 0;
 }
 
-FO_INLINE void rmsprop_update(const rmsprop_coefficients *c, vec *param, vec grad, rmsprop_state *s) {
+FO_INLINE void rmsprop_update(const rmsprop_coefficients *c, vec *param, vec grad,
+                              rmsprop_state *s) {
     vec variance = s->square_avg = decayed_square(c->decay, s->square_avg, grad);
     if (c->centered) {
         s->grad_avg = decayed(c->decay, s->grad_avg, grad);
@@ -31,6 +32,7 @@ FO_INLINE void rmsprop_update(const rmsprop_coefficients *c, vec *param, vec gra
         variance = vec_abs(variance - s->grad_avg * s->grad_avg);
     }
     vec direction = grad / (vec_sqrt(variance + c->eps_inside) + c->eps_outside);
-    if (c->momentum != 0) direction = s->momentum_buffer = c->momentum * s->momentum_buffer + direction;
+    if (c->momentum != 0)
+        direction = s->momentum_buffer = c->momentum * s->momentum_buffer + direction;
     *param -= c->lr * direction;
 }

@@ -20,7 +20,7 @@
 /* Where one tensor stands in its training. */
 typedef struct {
     double lr;
-    double step; /* counts this update: 1 for the first */
+    double step;                   /* counts this update: 1 for the first */
     double scalar[FO_MAX_SCALARS]; /* stored again after prepare and conclude */
     bool single_precision;         /* of the stored scalars */
 } fo_progress;
@@ -50,26 +50,37 @@ FO_INLINE vec decayed_square(fo_decay decay, vec average, vec sample) {
     return decay.keep * average + decay.gain * sample * sample;
 }
 
-#define FO_OPTIONS(rule, ...) \
+#define FO_OPTIONS(rule, ...)                  \
     FO_NAMES(rule##_option_names, __VA_ARGS__) \
-    typedef struct { double __VA_ARGS__; } rule##_options
+    typedef struct {                           \
+        double __VA_ARGS__;                    \
+    } rule##_options
 
-#define FO_STATES(rule, ...) \
+#define FO_STATES(rule, ...)                  \
     FO_NAMES(rule##_state_names, __VA_ARGS__) \
-    typedef struct { vec __VA_ARGS__; } rule##_state; \
+    typedef struct {                          \
+        vec __VA_ARGS__;                      \
+    } rule##_state;                           \
     enum { rule##_state_count = sizeof(rule##_state) / sizeof(vec) }
 
-#define FO_NO_STATES(rule) \
+#define FO_NO_STATES(rule)         \
     FO_NAMES(rule##_state_names, ) \
-    typedef struct { vec unused; } rule##_state; \
+    typedef struct {               \
+        vec unused;                \
+    } rule##_state;                \
     enum { rule##_state_count = 0 }
 
 /* Descriptors are compiled in one place only. */
 #ifdef FO_DEFINE_DESCRIPTORS
 #define FO_NAMES(variable, ...) static const char variable[] = #__VA_ARGS__;
-#define FO_RULE(rule, ...) \
-    static const fo_rule rule##_rule = {.name = #rule, .options = rule##_option_names, .states = rule##_state_names, .measures = rule##_measures, __VA_ARGS__}
+#define FO_RULE(rule, ...)                                              \
+    static const fo_rule rule##_rule = {.name = #rule,                  \
+                                        .options = rule##_option_names, \
+                                        .states = rule##_state_names,   \
+                                        .measures = rule##_measures,    \
+                                        __VA_ARGS__}
 #else
 #define FO_NAMES(variable, ...)
-#define FO_RULE(rule, ...) static_assert(sizeof(rule##_state) <= FO_MAX_STATES * sizeof(vec), "too many states")
+#define FO_RULE(rule, ...) \
+    static_assert(sizeof(rule##_state) <= FO_MAX_STATES * sizeof(vec), "too many states")
 #endif

@@ -20,14 +20,16 @@ typedef struct {
 FO_INLINE void add_square(vec_sums *sums, vec x) {
     const vec_mask is_huge = vec_abs(x) > (real)(FO_DOUBLE ? 0x1p400 : 0x1p40);
     const vec ordinary = vec_select(is_huge, vec_splat(0), x);
-    const vec scaled = vec_select(is_huge, x, vec_splat(0)) * (real)(FO_DOUBLE ? FO_HUGE_SCALE_F64 : FO_HUGE_SCALE_F32);
+    const vec scaled = vec_select(is_huge, x, vec_splat(0)) *
+                       (real)(FO_DOUBLE ? FO_HUGE_SCALE_F64 : FO_HUGE_SCALE_F32);
     sums->first += ordinary * ordinary;
     sums->huge += scaled * scaled;
 }
 
 FO_INLINE double sums_norm(const fo_sums *sums) {
     if (sums->huge == 0) return sqrt(sums->first);
-    return sqrt(sums->huge + sums->first * FO_HUGE_SCALE_F64 * FO_HUGE_SCALE_F64) / FO_HUGE_SCALE_F64;
+    return sqrt(sums->huge + sums->first * FO_HUGE_SCALE_F64 * FO_HUGE_SCALE_F64) /
+           FO_HUGE_SCALE_F64;
 }
 
 FO_INLINE fo_sums sums_zero(void) {
@@ -48,7 +50,9 @@ FO_INLINE void sums_add(fo_sums *total, fo_sums part) {
 }
 
 FO_INLINE vec_sums vec_sums_select(vec_mask mask, vec_sums yes, vec_sums no) {
-    const vec_sums chosen = {vec_select(mask, yes.first, no.first), vec_select(mask, yes.second, no.second), vec_select(mask, yes.huge, no.huge), vec_select(mask, yes.largest, no.largest)};
+    const vec_sums chosen = {
+        vec_select(mask, yes.first, no.first), vec_select(mask, yes.second, no.second),
+        vec_select(mask, yes.huge, no.huge), vec_select(mask, yes.largest, no.largest)};
     return chosen;
 }
 
@@ -61,7 +65,8 @@ FO_INLINE fo_sums vec_sums_total(vec_sums lanes) {
         lanes.huge += vec_swap(lanes.huge, distance);
         lanes.largest = vec_max(lanes.largest, vec_swap(lanes.largest, distance));
     }
-    fo_sums total = {vec_first(lanes.first), vec_first(lanes.second), vec_first(lanes.huge), vec_first(lanes.largest)};
+    fo_sums total = {vec_first(lanes.first), vec_first(lanes.second), vec_first(lanes.huge),
+                     vec_first(lanes.largest)};
     if (!FO_DOUBLE) { /* any fp32 square fits a double */
         total.first += total.huge * (1 / (FO_HUGE_SCALE_F32 * FO_HUGE_SCALE_F32));
         total.huge = 0;

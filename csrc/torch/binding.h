@@ -1,4 +1,5 @@
-// Ties an optimizer class to a rule: which group key feeds each option, which state key each operand.
+// Ties an optimizer class to a rule: which group key feeds each option, which state key each
+// operand.
 #pragma once
 
 #include <torch/csrc/autograd/python_variable.h>
@@ -24,8 +25,8 @@ struct Binding {
     // Both dicts map names to (key, item or -1, fallback or None).
     Binding(std::string_view rule, const py::dict &options, const py::dict &stages);
 
-    // Walks the optimizer's live param_groups and `state`, and calls the op. If the walk finds state
-    // that is missing, or parameters that only torch's code can step, it changes nothing and
+    // Walks the optimizer's live param_groups and `state`, and calls the op. If the walk finds
+    // state that is missing, or parameters that only torch's code can step, it changes nothing and
     // returns (missing, foreign): lists of (group, parameter, keys) and of (group, parameter).
     // With `ready`, foreign parameters are passed over instead.
     py::object step(py::handle optimizer, py::handle state, bool ready) const;

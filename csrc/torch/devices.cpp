@@ -20,7 +20,8 @@ std::atomic<const fo_backend *> &cpu_backend() {
 }
 
 void parallel_for(int64_t count, int64_t grain, fo_range_function run, void *context) {
-    at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) { run(context, begin, end); });
+    at::parallel_for(0, count, grain,
+                     [&](int64_t begin, int64_t end) { run(context, begin, end); });
 }
 
 } // namespace
@@ -29,18 +30,23 @@ void set_cpu_backend(const fo_backend *backend) { cpu_backend() = backend; }
 
 const fo_backend *backend_for(c10::Device device) {
     if (device.is_cpu()) return cpu_backend();
-    TORCH_CHECK(device.is_cuda(), "fused_optim has kernels for CPU and CUDA tensors, not for ", device);
+    TORCH_CHECK(device.is_cuda(), "fused_optim has kernels for CPU and CUDA tensors, not for ",
+                device);
 #ifdef FO_WITH_CUDA
     return &fo_cuda_backend;
 #else
-    TORCH_CHECK(false, "fused_optim was built without CUDA, but a parameter is on ", device, ". Put the CUDA Toolkit's nvcc on PATH (or set CUDA_HOME), and rebuild from the source folder with: pip install --no-build-isolation --force-reinstall --no-deps .");
+    TORCH_CHECK(
+        false, "fused_optim was built without CUDA, but a parameter is on ", device,
+        ". Put the CUDA Toolkit's nvcc on PATH (or set CUDA_HOME), and rebuild from the source "
+        "folder with: pip install --no-build-isolation --force-reinstall --no-deps .");
 #endif
 }
 
 fo_runtime runtime_for([[maybe_unused]] c10::Device device) {
     fo_runtime runtime{parallel_for, nullptr};
 #ifdef FO_WITH_CUDA
-    if (device.is_cuda()) runtime.cuda_stream = c10::cuda::getCurrentCUDAStream(device.index()).stream();
+    if (device.is_cuda())
+        runtime.cuda_stream = c10::cuda::getCurrentCUDAStream(device.index()).stream();
 #endif
     return runtime;
 }

@@ -26,11 +26,11 @@ at::Tensor combined_norm(std::vector<at::Tensor> norms) {
 } // namespace
 
 const void *Job::on_device(const at::Tensor &number, at::ScalarType type) {
-    return number.defined() ? kept_.emplace_back(moved(number, device_, type)).const_data_ptr() : nullptr;
+    return number.defined() ? kept_.emplace_back(moved(number, device_, type)).const_data_ptr()
+                            : nullptr;
 }
 
-template <typename Phase>
-void Job::run(Phase phase) {
+template <typename Phase> void Job::run(Phase phase) {
     const c10::OptionalDeviceGuard guard(device_.is_cpu() ? std::nullopt : std::optional(device_));
     const fo_error error = phase(&job_);
     TORCH_CHECK(!error, "fused_optim: a launch on ", device_, " failed: ", error);
@@ -54,37 +54,48 @@ Job::Job(const Settings &settings, const Table &table) : device_(table.device) {
         .tensors = table.tensors.data(),
         .groups = (groups_.empty() ? settings.groups : groups_).data(),
         .axes = table.axes.data(),
-        .stages = {
-            .grad_scale = static_cast<const float *>(on_device(settings.grad_scale, at::kFloat)),
-            .found_inf = static_cast<const float *>(on_device(settings.found_inf, at::kFloat)),
-            .max_grad_norm = stages[MAX_GRAD_NORM],
-            .norm_eps = stages[NORM_EPS],
-            .skip_nonfinite = stages[SKIP_NONFINITE] != 0,
-            .ema_every_call = stages[EMA_EVERY_CALL] != 0,
-            .accumulation_steps = static_cast<int32_t>(stages[ACCUMULATION_STEPS]),
-            .ema_overwrite_every = static_cast<int32_t>(stages[EMA_OVERWRITE_EVERY]),
-            .max_grad_value = stages[MAX_GRAD_VALUE],
-            .ema_decay = stages[EMA_DECAY],
-        },
+        .stages =
+            {
+                .grad_scale =
+                    static_cast<const float *>(on_device(settings.grad_scale, at::kFloat)),
+                .found_inf = static_cast<const float *>(on_device(settings.found_inf, at::kFloat)),
+                .max_grad_norm = stages[MAX_GRAD_NORM],
+                .norm_eps = stages[NORM_EPS],
+                .skip_nonfinite = stages[SKIP_NONFINITE] != 0,
+                .ema_every_call = stages[EMA_EVERY_CALL] != 0,
+                .accumulation_steps = static_cast<int32_t>(stages[ACCUMULATION_STEPS]),
+                .ema_overwrite_every = static_cast<int32_t>(stages[EMA_OVERWRITE_EVERY]),
+                .max_grad_value = stages[MAX_GRAD_VALUE],
+                .ema_decay = stages[EMA_DECAY],
+            },
     };
     const fo_memory memory = fo_memory_needed(&job_);
-    host_memory_ = std::make_unique_for_overwrite<std::max_align_t[]>(memory.host_bytes / sizeof(std::max_align_t) + 1);
+    host_memory_ = std::make_unique_for_overwrite<std::max_align_t[]>(
+        memory.host_bytes / sizeof(std::max_align_t) + 1);
     job_.host_memory = host_memory_.get();
     // Torch's allocator hands freed memory only to later work on the same stream, and keeps what a
     // CUDA graph has captured, so this may be dropped while the kernels are still queued.
-    if (memory.device_bytes) job_.device_memory = kept_.emplace_back(at::empty({static_cast<int64_t>(memory.device_bytes)}, at::device(device_).dtype(at::kByte))).mutable_data_ptr();
+    if (memory.device_bytes)
+        job_.device_memory =
+            kept_
+                .emplace_back(at::empty({static_cast<int64_t>(memory.device_bytes)},
+                                        at::device(device_).dtype(at::kByte)))
+                .mutable_data_ptr();
     run(fo_begin);
 }
 
 at::Tensor Job::measure_gradients() {
     at::Tensor norm = at::empty({}, at::device(device_).dtype(at::kDouble));
-    run([&](const fo_job *job) { return fo_measure_gradients(job, norm.mutable_data_ptr<double>()); });
+    run([&](const fo_job *job) {
+        return fo_measure_gradients(job, norm.mutable_data_ptr<double>());
+    });
     return norm;
 }
 
 void Job::use_norm(const at::Tensor &norm, const at::Tensor &report_to) {
     job_.stages.grad_norm = static_cast<const double *>(on_device(norm, at::kDouble));
-    if (report_to.defined() && report_to.device() == device_) job_.stages.last_grad_norm = report_to.mutable_data_ptr<double>();
+    if (report_to.defined() && report_to.device() == device_)
+        job_.stages.last_grad_norm = report_to.mutable_data_ptr<double>();
 }
 
 void run_jobs(const Settings &settings, c10::ArrayRef<const Table *> tables) {

@@ -33,8 +33,7 @@ class Job {
     void update() { run(fo_update); }
 
   private:
-    template <typename Phase>
-    void run(Phase phase);
+    template <typename Phase> void run(Phase phase);
     const void *on_device(const at::Tensor &number, at::ScalarType type);
 
     c10::Device device_;

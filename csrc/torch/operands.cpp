@@ -32,7 +32,8 @@ bool same_precision_class(const at::Tensor &a, const at::Tensor &b) {
 // Nearly every tensor: its elements are in its storage, as they are.
 bool is_plain(const at::Tensor &tensor) {
     using Key = c10::DispatchKey;
-    constexpr c10::DispatchKeySet lazy({Key::Conjugate, Key::Negative, Key::ZeroTensor, Key::Python, Key::Functionalize});
+    constexpr c10::DispatchKeySet lazy(
+        {Key::Conjugate, Key::Negative, Key::ZeroTensor, Key::Python, Key::Functionalize});
     const c10::DispatchKeySet keys = tensor.key_set();
     return keys.has(Key::Dense) && !keys.has_any(lazy);
 }
@@ -46,21 +47,22 @@ bool equal(at::IntArrayRef a, at::IntArrayRef b) {
 
 // Whether element i of one's memory matches element i of the other's, with no gaps.
 bool dense_like(const at::Tensor &tensor, const at::Tensor &param) {
-    if (param.is_contiguous()) return tensor.is_contiguous();
     return param.is_non_overlapping_and_dense() && equal(tensor.strides(), param.strides());
 }
 
 // Elements from the first to the last, gaps included.
 int64_t span_of(const at::Tensor &tensor) {
     int64_t span = 1;
-    for (int64_t dim = 0; dim < tensor.dim(); dim++) span += (tensor.size(dim) - 1) * tensor.stride(dim);
+    for (int64_t dim = 0; dim < tensor.dim(); dim++)
+        span += (tensor.size(dim) - 1) * tensor.stride(dim);
     return span;
 }
 
 // Joins neighbouring axes that every array walks as one.
 void append_axis(std::vector<fo_axis> &axes, size_t first, const fo_axis &axis) {
     bool joins = axes.size() > first;
-    for (int array = 0; joins && array < FO_ARRAYS; array++) joins = axis.stride[array] == axes.back().stride[array] * axes.back().size;
+    for (int array = 0; joins && array < FO_ARRAYS; array++)
+        joins = axis.stride[array] == axes.back().stride[array] * axes.back().size;
     if (joins) axes.back().size *= axis.size;
     else axes.push_back(axis);
 }
@@ -68,37 +70,56 @@ void append_axis(std::vector<fo_axis> &axes, size_t first, const fo_axis &axis) 
 } // namespace
 
 // The rare tensor that kernels cannot read as it lies gets a temporary stand-in.
-const at::Tensor &Describer::readable(const at::Tensor &tensor, int operand, const at::Tensor &param) {
-    const bool convert = operand == FO_GRAD && tensor.dtype() != param.dtype() && format_of(tensor.scalar_type()) != NO_FORMAT && tensor.is_complex() == param.is_complex() && !same_precision_class(tensor, param);
-    if (is_plain(tensor) && !convert) return tensor;
+const at::Tensor *Describer::readable(const at::Tensor &tensor, int operand,
+                                      const at::Tensor &param) {
+    const bool convert = operand == FO_GRAD && tensor.dtype() != param.dtype() &&
+                         format_of(tensor.scalar_type()) != NO_FORMAT &&
+                         tensor.is_complex() == param.is_complex() &&
+                         !same_precision_class(tensor, param);
+    if (is_plain(tensor) && !convert) return &tensor;
     if (!tensor.defined()) fail(operand, "is not a tensor");
     const bool sparse_grad = operand == FO_GRAD && tensor.is_sparse();
-    if ((tensor.layout() != at::kStrided && !sparse_grad) || tensor.is_nested()) fail(operand, "has layout ", tensor.is_nested() ? "nested" : c10::str(tensor.layout()), ", but must be dense");
+    if ((tensor.layout() != at::kStrided && !sparse_grad) || tensor.is_nested())
+        fail(operand, "has layout ", tensor.is_nested() ? "nested" : c10::str(tensor.layout()),
+             ", but must be dense");
     const c10::NoGradGuard no_grad;
     at::Tensor plain = (sparse_grad ? tensor.to_dense() : tensor).resolve_conj().resolve_neg();
-    if (convert) plain = plain.to(param.is_complex() ? param.scalar_type() : c10::promoteTypes(param.scalar_type(), at::kFloat));
+    if (convert)
+        plain = plain.to(param.is_complex() ? param.scalar_type()
+                                            : c10::promoteTypes(param.scalar_type(), at::kFloat));
     if (!is_plain(plain)) fail(operand, "is a kind of tensor that has no memory of its own");
-    return stand_ins_.emplace_back(StandIn{tensor, plain, (written_ & bit(operand)) && !sparse_grad}).plain;
+    return &stand_ins_
+                .emplace_back(StandIn{tensor, plain, (written_ & bit(operand)) && !sparse_grad})
+                .plain;
 }
 
 void Describer::check_array(const at::Tensor &tensor, int operand, const at::Tensor &param) const {
-    if (format_of(tensor.scalar_type()) == NO_FORMAT) fail(operand, "has dtype ", tensor.dtype(), ", but must be float32, float64, bfloat16, float16 or complex");
+    if (format_of(tensor.scalar_type()) == NO_FORMAT)
+        fail(operand, "has dtype ", tensor.dtype(),
+             ", but must be float32, float64, bfloat16, float16 or complex");
     if (operand == FO_PARAM) return;
-    if (tensor.dtype() != param.dtype() && (tensor.is_complex() != param.is_complex() || !same_precision_class(tensor, param)))
-        fail(operand, "has dtype ", tensor.dtype(), ", which does not go with the parameter's ", param.dtype());
-    if (!equal(tensor.sizes(), param.sizes())) fail(operand, "has shape ", tensor.sizes(), ", but the parameter has shape ", param.sizes());
+    if (tensor.dtype() != param.dtype() &&
+        (tensor.is_complex() != param.is_complex() || !same_precision_class(tensor, param)))
+        fail(operand, "has dtype ", tensor.dtype(), ", which does not go with the parameter's ",
+             param.dtype());
+    if (!equal(tensor.sizes(), param.sizes()))
+        fail(operand, "has shape ", tensor.sizes(), ", but the parameter has shape ",
+             param.sizes());
 }
 
-void Describer::check_number(const at::Tensor &tensor, int operand, const at::Tensor &param) const {
-    if (tensor.dtype() != at::kFloat && tensor.dtype() != at::kDouble) fail(operand, "has dtype ", tensor.dtype(), ", but must be float32 or float64");
-    if (tensor.numel() != 1) fail(operand, "has shape ", tensor.sizes(), ", but must be a single number");
+void Describer::check_number(const at::Tensor &tensor, int operand) const {
+    if (tensor.dtype() != at::kFloat && tensor.dtype() != at::kDouble)
+        fail(operand, "has dtype ", tensor.dtype(), ", but must be float32 or float64");
+    if (tensor.numel() != 1)
+        fail(operand, "has shape ", tensor.sizes(), ", but must be a single number");
 }
 
 void *Describer::address(const at::Tensor &tensor, int operand, int64_t span) {
     c10::TensorImpl *impl = tensor.unsafeGetTensorImpl();
     const bool written = written_ & bit(operand);
     if (written) {
-        if (!impl->version_counter().enabled() && !c10::InferenceMode::is_enabled()) fail(operand, "was made in inference mode, and cannot be updated outside it");
+        if (!impl->version_counter().enabled() && !c10::InferenceMode::is_enabled())
+            fail(operand, "was made in inference mode, and cannot be updated outside it");
         changed_.push_back(impl);
     }
     // Never read, but not null, which would mean that the operand is absent.
@@ -107,16 +128,19 @@ void *Describer::address(const at::Tensor &tensor, int operand, int64_t span) {
     const c10::Storage &storage = impl->unsafe_storage();
     const auto item = static_cast<int64_t>(impl->dtype().itemsize());
     const int64_t begin = impl->storage_offset() * item, end = begin + span * item;
-    if (!storage || end > static_cast<int64_t>(storage.nbytes()) || !storage.data()) fail(operand, "reaches past the end of its storage, which was freed or resized");
+    if (!storage || end > static_cast<int64_t>(storage.nbytes()) || !storage.data())
+        fail(operand, "reaches past the end of its storage, which was freed or resized");
     // Asking for mutable data gives a copy-on-write tensor its own memory.
-    char *data = static_cast<char *>(written ? storage.mutable_data() : const_cast<void *>(storage.data())) + begin;
+    char *data =
+        static_cast<char *>(written ? storage.mutable_data() : const_cast<void *>(storage.data())) +
+        begin;
     overlap_.note(operand, data, end - begin);
     return data;
 }
 
 // Elements are numbered in the order of the parameter's memory.
 void Describer::add_axes(const Operands &operands, fo_tensor &entry, Table &table) const {
-    const at::Tensor &param = *operands[FO_PARAM];
+    const at::Tensor &param = *operands.tensor[FO_PARAM];
     c10::SmallVector<int64_t, 8> order(param.dim());
     std::iota(order.rbegin(), order.rend(), 0);
     std::ranges::stable_sort(order, {}, [&](int64_t dim) { return param.stride(dim); });
@@ -126,50 +150,74 @@ void Describer::add_axes(const Operands &operands, fo_tensor &entry, Table &tabl
     const auto add = [&](int64_t size, auto stride_of) {
         fo_axis axis{size, {}};
         for (int array = 0; array < FO_ARRAYS; array++)
-            if (operands[array]) axis.stride[array] = stride_of(*operands[array]);
+            if (operands.present & bit(array))
+                axis.stride[array] = stride_of(*operands.tensor[array]);
         if (size > 1) append_axis(table.axes, first, axis);
     };
     add(parts, [](const at::Tensor &) { return 1; });
-    for (const int64_t dim : order) add(param.size(dim), [&](const at::Tensor &tensor) { return tensor.stride(dim) * parts; });
+    for (const int64_t dim : order)
+        add(param.size(dim), [&](const at::Tensor &tensor) { return tensor.stride(dim) * parts; });
     entry.first_axis = static_cast<int32_t>(first);
-    entry.axis_count = static_cast<uint8_t>(table.axes.size() - first); // each at least doubles the size
+    entry.axis_count =
+        static_cast<uint8_t>(table.axes.size() - first); // each at least doubles the size
 }
 
-void Describer::add(size_t index, int32_t group, const Operands &operands, Table &table) {
+[[gnu::flatten]] void Describer::add(size_t index, int32_t group, Operands &operands,
+                                     Table &table) {
     index_ = index;
+    const at::Tensor *&param = operands.tensor[FO_PARAM];
+    if (!is_plain(*param)) param = readable(*param, FO_PARAM, *param);
+    const int format = format_of(param->scalar_type());
+    if (format == NO_FORMAT) check_array(*param, FO_PARAM, *param);
+    const caffe2::TypeMeta dtype = param->dtype();
+    const at::IntArrayRef shape = param->sizes();
+    const int64_t elements = param->numel();
+    const bool contiguous = param->is_contiguous();
+
     fo_tensor &entry = table.tensors.emplace_back();
     table.positions.push_back(index);
-    Operands plain{};
-    plain[FO_PARAM] = operands[FO_PARAM];
-    for (int operand = 0; operand < FO_OPERANDS; operand++) {
-        if (!operands[operand]) continue;
-        const at::Tensor &tensor = *(plain[operand] = &readable(*operands[operand], operand, *plain[FO_PARAM]));
-        const at::Tensor &param = *plain[FO_PARAM];
-        if (tensor.device() != table.device) fail(operand, "is on ", tensor.device(), ", but the parameter is on ", table.device);
-        int64_t span = tensor.numel();
-        if (operand >= FO_ARRAYS) {
-            check_number(tensor, operand, param);
-        } else {
-            check_array(tensor, operand, param);
-            entry.arrays |= bit(operand);
-            if (span > 0 && !dense_like(tensor, param)) {
-                entry.strided |= bit(operand);
-                span = span_of(tensor);
-            }
-        }
-        entry.format[operand] = format_of(tensor.scalar_type());
-        entry.data[operand] = address(tensor, operand, span);
-    }
-    entry.size = plain[FO_PARAM]->numel() * (plain[FO_PARAM]->is_complex() ? 2 : 1);
+    entry.size = param->is_complex() ? 2 * elements : elements;
     entry.group = group;
+    entry.arrays = operands.present & (bit(FO_ARRAYS) - 1);
+    for (unsigned rest = operands.present; rest; rest &= rest - 1) {
+        const int operand = std::countr_zero(rest);
+        const at::Tensor *&tensor = operands.tensor[operand];
+        const bool is_array = operand < FO_ARRAYS;
+        const bool ordinary =
+            is_plain(*tensor) &&
+            (!is_array || (tensor->dtype() == dtype && equal(tensor->sizes(), shape)));
+        if (!ordinary) tensor = readable(*tensor, operand, *param);
+        if (tensor->device() != table.device)
+            fail(operand, "is on ", tensor->device(), ", but the parameter is on ", table.device);
+        if (!is_array) check_number(*tensor, operand);
+        else if (!ordinary) check_array(*tensor, operand, *param);
+        int64_t span = is_array ? elements : 1;
+        if (is_array && elements > 0 &&
+            !(contiguous ? tensor->is_contiguous() : dense_like(*tensor, *param))) {
+            entry.strided |= bit(operand);
+            span = span_of(*tensor);
+        }
+        entry.format[operand] = is_array && ordinary ? format : format_of(tensor->scalar_type());
+        entry.data[operand] = address(*tensor, operand, span);
+    }
     if (entry.strided) {
-        add_axes(plain, entry, table);
+        add_axes(operands, entry, table);
         overlap_.note_strides();
     }
 }
 
-void Describer::finish() const {
-    for (c10::TensorImpl *impl : changed_) impl->bump_version();
+void Describer::bump_versions() const {
+    // An atomic increment waits for its cache line, so the lines are asked for ahead of time.
+    for (size_t i = 0; i < changed_.size(); i++) {
+        if (i + 16 < changed_.size()) __builtin_prefetch(&changed_[i + 16]->version_counter());
+        if (i + 8 < changed_.size())
+            __builtin_prefetch(
+                *reinterpret_cast<void *const *>(&changed_[i + 8]->version_counter()), 1);
+        changed_[i]->bump_version();
+    }
+}
+
+void Describer::write_back() const {
     for (const StandIn &stand_in : stand_ins_) {
         const c10::NoGradGuard no_grad;
         if (stand_in.written) stand_in.original.copy_(stand_in.plain);

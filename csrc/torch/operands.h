@@ -8,29 +8,38 @@
 
 namespace fused_optim {
 
-// One parameter's tensors, by operand. Null where it has none.
-using Operands = std::array<const at::Tensor *, FO_OPERANDS>;
+// One parameter's tensors, by operand.
+struct Operands {
+    unsigned present;
+    std::array<const at::Tensor *, FO_OPERANDS> tensor;
+};
 
 class Describer {
   public:
     // `written` has a bit for each operand that the step may write.
-    Describer(const Rule &rule, unsigned written, size_t count) : rule_(rule), written_(written), overlap_(rule, written) { changed_.reserve(4 * count); }
+    Describer(const Rule &rule, unsigned written, size_t count)
+        : rule_(rule), written_(written), overlap_(rule, written) {
+        changed_.reserve(4 * count);
+    }
 
-    // Appends params[index] to a table.
-    void add(size_t index, int32_t group, const Operands &operands, Table &table);
+    // Appends params[index] to a table. Stand-ins take their places in `operands`.
+    void add(size_t index, int32_t group, Operands &operands, Table &table);
     // The checks that need every parameter.
     void check_overlap(c10::ArrayRef<const Table *> tables) const { overlap_.check(tables); }
+    void bump_versions() const;
     // Call once the kernels have run or are queued.
-    void finish() const;
+    void write_back() const;
 
   private:
-    const at::Tensor &readable(const at::Tensor &tensor, int operand, const at::Tensor &param);
-    void check_array(const at::Tensor &tensor, int operand, const at::Tensor &param) const;
-    void check_number(const at::Tensor &tensor, int operand, const at::Tensor &param) const;
+    [[gnu::noinline]] const at::Tensor *readable(const at::Tensor &tensor, int operand,
+                                                 const at::Tensor &param);
+    [[gnu::noinline]] void check_array(const at::Tensor &tensor, int operand,
+                                       const at::Tensor &param) const;
+    void check_number(const at::Tensor &tensor, int operand) const;
     void *address(const at::Tensor &tensor, int operand, int64_t span);
-    void add_axes(const Operands &operands, fo_tensor &entry, Table &table) const;
+    [[gnu::noinline]] void add_axes(const Operands &operands, fo_tensor &entry, Table &table) const;
     template <typename... Parts>
-    [[noreturn]] void fail(int operand, const Parts &...parts) const {
+    [[noreturn, gnu::noinline, gnu::cold]] void fail(int operand, const Parts &...parts) const {
         throw ParameterError(index_, c10::str(operand_name(rule_, operand), " ", parts...));
     }
 

@@ -36,7 +36,9 @@ c10::SmallVector<Axis, 6> axes_of(const Table &table, const fo_tensor &entry, in
     return axes;
 }
 
-c10::SmallVector<Axis, 6> axes_of(const Extent &extent) { return axes_of(*extent.table, extent.entry(), extent.operand); }
+c10::SmallVector<Axis, 6> axes_of(const Extent &extent) {
+    return axes_of(*extent.table, extent.entry(), extent.operand);
+}
 
 // How far an operand reaches along the axes whose stride is no multiple of `period`; 0 takes all.
 int64_t reach(const Extent &extent, int64_t period) {
@@ -54,9 +56,12 @@ void for_each_extent(c10::ArrayRef<const Table *> tables, unsigned operands, Vis
             for (unsigned rest = operands & (bit(FO_OPERANDS) - 1); rest; rest &= rest - 1) {
                 const int operand = __builtin_ctz(rest);
                 if (!entry.data[operand] || (operand < FO_ARRAYS && entry.size == 0)) continue;
-                Extent extent{reinterpret_cast<uintptr_t>(entry.data[operand]), 0, table, i, operand};
+                Extent extent{reinterpret_cast<uintptr_t>(entry.data[operand]), 0, table, i,
+                              operand};
                 const bool dense = operand < FO_ARRAYS && !entry.strided;
-                extent.end = extent.begin + (dense ? entry.size * element_bytes(entry.format[operand]) : reach(extent, 0));
+                extent.end =
+                    extent.begin +
+                    (dense ? entry.size * element_bytes(entry.format[operand]) : reach(extent, 0));
                 visit(extent);
             }
         }
@@ -68,9 +73,11 @@ void for_each_extent(c10::ArrayRef<const Table *> tables, unsigned operands, Vis
 bool interleaved(const Extent &a, const Extent &b) {
     for (const Axis &of_a : axes_of(a)) {
         for (const Axis &of_b : axes_of(b)) {
-            for (const int64_t period : {of_a.bytes, of_b.bytes, std::gcd(of_a.bytes, of_b.bytes)}) {
+            for (const int64_t period :
+                 {of_a.bytes, of_b.bytes, std::gcd(of_a.bytes, of_b.bytes)}) {
                 if (period == 0) continue;
-                const int64_t gap = (static_cast<int64_t>(b.begin - a.begin) % period + period) % period;
+                const int64_t gap =
+                    (static_cast<int64_t>(b.begin - a.begin) % period + period) % period;
                 if (reach(a, period) <= gap && gap + reach(b, period) <= period) return true;
             }
         }
@@ -80,14 +87,24 @@ bool interleaved(const Extent &a, const Extent &b) {
 
 // Each element is read before it is written, so a parameter may be its own gradient.
 bool is_own_gradient(const Extent &param, const Extent &grad) {
-    const auto same = [](const Axis &x, const Axis &y) { return x.size == y.size && x.bytes == y.bytes; };
-    return param.position() == grad.position() && param.operand == FO_PARAM && grad.operand == FO_GRAD && param.begin == grad.begin && param.end == grad.end && std::ranges::equal(axes_of(param), axes_of(grad), same);
+    const auto same = [](const Axis &x, const Axis &y) {
+        return x.size == y.size && x.bytes == y.bytes;
+    };
+    return param.position() == grad.position() && param.operand == FO_PARAM &&
+           grad.operand == FO_GRAD && param.begin == grad.begin && param.end == grad.end &&
+           std::ranges::equal(axes_of(param), axes_of(grad), same);
 }
 
 void check_pair(const Rule &rule, const Extent &a, const Extent &b) {
     if (a.end <= b.begin || b.end <= a.begin || is_own_gradient(a, b) || interleaved(a, b)) return;
-    if (a.operand == FO_PARAM && b.operand == FO_PARAM) throw ParameterError(std::max(a.position(), b.position()), "list each weight once: it overlaps in memory with ", std::min(a.position(), b.position()));
-    throw ParameterError(b.position(), c10::str(operand_name(rule, b.operand), " overlaps in memory with ", operand_name(rule, a.operand), " of "), a.position());
+    if (a.operand == FO_PARAM && b.operand == FO_PARAM)
+        throw ParameterError(std::max(a.position(), b.position()),
+                             "list each weight once: it overlaps in memory with ",
+                             std::min(a.position(), b.position()));
+    throw ParameterError(b.position(),
+                         c10::str(operand_name(rule, b.operand), " overlaps in memory with ",
+                                  operand_name(rule, a.operand), " of "),
+                         a.position());
 }
 
 void check_self_overlap(const Rule &rule, const Extent &extent) {
@@ -95,7 +112,11 @@ void check_self_overlap(const Rule &rule, const Extent &extent) {
     std::ranges::sort(axes, {}, &Axis::bytes);
     int64_t covered = element_bytes(extent.entry().format[extent.operand]);
     for (const Axis &axis : axes) {
-        if (axis.size > 1 && axis.bytes < covered) throw ParameterError(extent.position(), operand_name(rule, extent.operand) + " has elements that overlap in memory, as after expand(); clone it");
+        if (axis.size > 1 && axis.bytes < covered)
+            throw ParameterError(
+                extent.position(),
+                operand_name(rule, extent.operand) +
+                    " has elements that overlap in memory, as after expand(); clone it");
         covered += (axis.size - 1) * axis.bytes;
     }
 }
@@ -107,7 +128,8 @@ struct Sound {
 
     bool touches(const Extent &extent) const {
         size_t low = 0; // branch-free: the comparisons are unpredictable
-        for (size_t count = begins.size(); count > 1; count -= count / 2) low += begins[low + count / 2] < extent.end ? count / 2 : 0;
+        for (size_t count = begins.size(); count > 1; count -= count / 2)
+            low += begins[low + count / 2] < extent.end ? count / 2 : 0;
         return !begins.empty() && begins[low] < extent.end && extent.begin < ends[low];
     }
 };
@@ -118,13 +140,18 @@ constexpr size_t REMEMBERED = 8;
 
 void OverlapCheck::check(c10::ArrayRef<const Table *> tables) const {
     thread_local std::list<Sound> remembered;
-    if (any_strided_) for_each_extent(tables, written_, [&](const Extent &extent) { if (extent.entry().strided) check_self_overlap(rule_, extent); });
+    if (any_strided_)
+        for_each_extent(tables, written_, [&](const Extent &extent) {
+            if (extent.entry().strided) check_self_overlap(rule_, extent);
+        });
 
-    if (const auto known = std::ranges::find(remembered, written_print_, &Sound::written_print); known != remembered.end()) {
+    if (const auto known = std::ranges::find(remembered, written_print_, &Sound::written_print);
+        known != remembered.end()) {
         remembered.splice(remembered.begin(), remembered, known);
         if (known->read_print == read_print_) return;
         bool touched = false; // gradients move between steps, unlike the rest
-        for_each_extent(tables, ~written_, [&](const Extent &extent) { touched |= known->touches(extent); });
+        for_each_extent(tables, ~written_,
+                        [&](const Extent &extent) { touched |= known->touches(extent); });
         if (!touched) {
             known->read_print = read_print_;
             return;
@@ -134,14 +161,16 @@ void OverlapCheck::check(c10::ArrayRef<const Table *> tables) const {
 
     std::vector<Extent> all;
     for_each_extent(tables, ~0U, [&](const Extent &extent) { all.push_back(extent); });
-    std::ranges::sort(all, {}, [](const Extent &extent) { return std::pair(extent.begin, extent.operand); });
+    std::ranges::sort(all, {},
+                      [](const Extent &extent) { return std::pair(extent.begin, extent.operand); });
     Sound sound{written_print_, read_print_, {}, {}};
     bool by_extents_alone = true;
     std::array<std::vector<const Extent *>, 2> open; // read, written: those that reach this far
     for (const Extent &extent : all) {
         const bool written = written_ & bit(extent.operand);
         for (size_t kind = written ? 0 : 1; kind < open.size(); kind++) {
-            std::erase_if(open[kind], [&](const Extent *earlier) { return earlier->end <= extent.begin; });
+            std::erase_if(open[kind],
+                          [&](const Extent *earlier) { return earlier->end <= extent.begin; });
             for (const Extent *earlier : open[kind]) check_pair(rule_, *earlier, extent);
             by_extents_alone &= open[kind].empty();
         }

@@ -16,7 +16,9 @@ class OverlapCheck {
     // into a fingerprint, and a thread remembers the few that it last found sound.
     void note(int operand, const void *data, int64_t bytes) {
         uint64_t &print = written_ & bit(operand) ? written_print_ : read_print_;
-        const __uint128_t product = static_cast<__uint128_t>(print ^ reinterpret_cast<uintptr_t>(data)) * (0x9E3779B97F4A7C15U + 2 * static_cast<uint64_t>(bytes));
+        const __uint128_t product =
+            static_cast<__uint128_t>(print ^ reinterpret_cast<uintptr_t>(data)) *
+            (0x9E3779B97F4A7C15U + 2 * static_cast<uint64_t>(bytes));
         print = static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
     }
     void note_strides() { any_strided_ = true; }

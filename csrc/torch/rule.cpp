@@ -35,7 +35,8 @@ Rule::Rule(int index) : index(index), name(fo_rules[index]->name) {
         if (!keys[operand].empty()) always_ |= bit(operand);
     for (const fo_condition &condition : rule.optional) {
         if (!condition.operand) continue;
-        conditional_.emplace_back(position(keys, condition.operand), position(options, condition.option));
+        conditional_.emplace_back(position(keys, condition.operand),
+                                  position(options, condition.option));
         always_ &= ~bit(conditional_.back().first);
     }
     keys[FO_ACCUMULATOR] = "accumulated_grad";

@@ -23,7 +23,8 @@ class Rule {
     int index;
     std::string name;
     std::vector<std::string> options;
-    std::array<std::string, FO_OPERANDS> keys; // in optimizer.state; empty if it has no such operand
+    std::array<std::string, FO_OPERANDS>
+        keys; // in optimizer.state; empty if it has no such operand
 
   private:
     unsigned always_ = 0;

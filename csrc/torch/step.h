@@ -9,8 +9,20 @@ namespace fused_optim {
 
 // Positions in the op's `stages` list. Zero turns a stage off, except that a decay of zero is an
 // average too: EMA_DECAY is off when negative.
-enum Stage : uint8_t { MAX_GRAD_NORM, MAX_GRAD_VALUE, SKIP_NONFINITE, ACCUMULATION_STEPS, EMA_DECAY, EMA_OVERWRITE_EVERY, EMA_EVERY_CALL, NORM_EPS, STAGE_COUNT };
-constexpr std::array<const char *, STAGE_COUNT> stage_names = {"max_grad_norm", "max_grad_value", "skip_nonfinite", "accumulation_steps", "ema_decay", "ema_overwrite_every", "ema_every_call", "norm_eps"};
+enum Stage : uint8_t {
+    MAX_GRAD_NORM,
+    MAX_GRAD_VALUE,
+    SKIP_NONFINITE,
+    ACCUMULATION_STEPS,
+    EMA_DECAY,
+    EMA_OVERWRITE_EVERY,
+    EMA_EVERY_CALL,
+    NORM_EPS,
+    STAGE_COUNT
+};
+constexpr std::array<const char *, STAGE_COUNT> stage_names = {
+    "max_grad_norm", "max_grad_value",      "skip_nonfinite", "accumulation_steps",
+    "ema_decay",     "ema_overwrite_every", "ema_every_call", "norm_eps"};
 using Stages = std::array<double, STAGE_COUNT>;
 
 // Why a parameter is in the list.
@@ -31,14 +43,20 @@ inline unsigned state_operands(unsigned of_rule, const Stages &stages, int64_t r
     return operands;
 }
 
-inline bool needs_norm(const Stages &stages) { return stages[MAX_GRAD_NORM] != 0 || stages[SKIP_NONFINITE] != 0; }
+inline bool needs_norm(const Stages &stages) {
+    return stages[MAX_GRAD_NORM] != 0 || stages[SKIP_NONFINITE] != 0;
+}
 
 // What is wrong with one entry of `params`. The caller may know a better name than its position.
 struct ParameterError : c10::Error {
     ParameterError(size_t index, std::string problem, std::optional<size_t> other = {})
-        : c10::Error(describe(c10::str("params[", index, "]"), problem, other ? c10::str("params[", *other, "]") : ""), nullptr), index(index), other(other), problem(std::move(problem)) {}
+        : c10::Error(describe(c10::str("params[", index, "]"), problem,
+                              other ? c10::str("params[", *other, "]") : ""),
+                     nullptr),
+          index(index), other(other), problem(std::move(problem)) {}
 
-    static std::string describe(const std::string &name, const std::string &problem, const std::string &other) {
+    static std::string describe(const std::string &name, const std::string &problem,
+                                const std::string &other) {
         return c10::str("fused_optim: ", name, ": ", problem, other, ". Nothing was changed.");
     }
 
@@ -49,6 +67,10 @@ struct ParameterError : c10::Error {
 
 using OptionalTensor = const std::optional<at::Tensor> &;
 
-void step(std::string_view rule, at::TensorList params, at::TensorList grads, at::TensorList state, at::ArrayRef<double> options, at::TensorList option_tensors, at::IntArrayRef option_positions, at::IntArrayRef group_sizes, at::IntArrayRef roles, at::ArrayRef<double> stages, OptionalTensor grad_scale, OptionalTensor found_inf, OptionalTensor grad_norm);
+void step(std::string_view rule, at::TensorList params, at::TensorList grads, at::TensorList state,
+          at::ArrayRef<double> options, at::TensorList option_tensors,
+          at::IntArrayRef option_positions, at::IntArrayRef group_sizes, at::IntArrayRef roles,
+          at::ArrayRef<double> stages, OptionalTensor grad_scale, OptionalTensor found_inf,
+          OptionalTensor grad_norm);
 
 } // namespace fused_optim

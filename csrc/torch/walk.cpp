@@ -30,7 +30,9 @@ class BorrowedTensors {
 };
 
 struct Names {
-    py::object param_groups = interned("param_groups"), params = interned("params"), differentiable = interned("differentiable"), grad_scale = interned("grad_scale"), found_inf = interned("found_inf"), grad_norm = interned("_grad_norm");
+    py::object param_groups = interned("param_groups"), params = interned("params"),
+               differentiable = interned("differentiable"), grad_scale = interned("grad_scale"),
+               found_inf = interned("found_inf"), grad_norm = interned("_grad_norm");
 };
 
 const Names &names() {
@@ -46,46 +48,58 @@ py::handle lookup(py::handle dict, py::handle key) {
 
 // Tensor.__hash__ is Python code that returns id(self), and calling it would double the walk.
 py::handle state_of(py::handle state, py::handle param) {
-    PyObject *found = _PyDict_GetItem_KnownHash(state.ptr(), param.ptr(), reinterpret_cast<Py_hash_t>(param.ptr()));
+    PyObject *found = _PyDict_GetItem_KnownHash(state.ptr(), param.ptr(),
+                                                reinterpret_cast<Py_hash_t>(param.ptr()));
     if (!found && PyErr_Occurred()) throw py::error_already_set();
     return found || THPVariable_CheckExact(param.ptr()) ? found : lookup(state, param);
 }
 
 py::object as_list(py::handle sequence) {
-    auto list = py::reinterpret_steal<py::object>(PySequence_Fast(sequence.ptr(), "param_groups and each group's 'params' must be lists"));
+    auto list = py::reinterpret_steal<py::object>(
+        PySequence_Fast(sequence.ptr(), "param_groups and each group's 'params' must be lists"));
     if (!list) throw py::error_already_set();
     return list;
 }
 
-c10::ArrayRef<PyObject *> items(py::handle list) { return {PySequence_Fast_ITEMS(list.ptr()), static_cast<size_t>(PySequence_Fast_GET_SIZE(list.ptr()))}; }
+c10::ArrayRef<PyObject *> items(py::handle list) {
+    return {PySequence_Fast_ITEMS(list.ptr()),
+            static_cast<size_t>(PySequence_Fast_GET_SIZE(list.ptr()))};
+}
 
 std::optional<at::Tensor> tensor_attribute(py::handle object, py::handle name) {
     PyObject *found = nullptr;
-    if (PyObject_GetOptionalAttr(object.ptr(), name.ptr(), &found) < 0) throw py::error_already_set();
+    if (PyObject_GetOptionalAttr(object.ptr(), name.ptr(), &found) < 0)
+        throw py::error_already_set();
     const auto value = py::reinterpret_steal<py::object>(found);
     if (!value || value.is_none()) return {};
     if (THPVariable_Check(value.ptr())) return THPVariable_Unpack(value.ptr());
     return at::scalar_to_tensor(value.cast<double>()); // GradScaler's found_inf can be the int 0
 }
 
-bool has_kernels(const at::Tensor &param) { return (param.is_cpu() || param.is_cuda()) && !param.key_set().has(c10::DispatchKey::Python); }
+bool has_kernels(const at::Tensor &param) {
+    return (param.is_cpu() || param.is_cuda()) && !param.key_set().has(c10::DispatchKey::Python);
+}
 
 // Counters may arrive as numbers, or on another device. Python mends those.
 bool is_usable(py::handle value, int operand, const at::Tensor &param) {
     if (!value || !THPVariable_Check(value.ptr())) return false;
     const at::Tensor &tensor = THPVariable_Unpack(value.ptr());
-    return operand < FO_ARRAYS || (tensor.device() == param.device() && (tensor.dtype() == at::kFloat || tensor.dtype() == at::kDouble));
+    return operand < FO_ARRAYS || (tensor.device() == param.device() &&
+                                   (tensor.dtype() == at::kFloat || tensor.dtype() == at::kDouble));
 }
 
 class Walk {
   public:
     Walk(const Binding &binding, py::handle optimizer, py::handle state)
-        : binding_(binding), state_(state), grad_scale_(tensor_attribute(optimizer, names().grad_scale)), found_inf_(tensor_attribute(optimizer, names().found_inf)) {
+        : binding_(binding), state_(state),
+          grad_scale_(tensor_attribute(optimizer, names().grad_scale)),
+          found_inf_(tensor_attribute(optimizer, names().found_inf)) {
         TORCH_CHECK_TYPE(PyDict_Check(state.ptr()), "fused_optim: optimizer.state must be a dict");
         // Reading options can run Python code, so all of it comes before anything is borrowed.
         const py::object groups = as_list(optimizer.attr(names().param_groups));
         size_t count = 0;
-        for (size_t i = 0; i < items(groups).size(); i++) count += items(read_group(items(groups)[i]).params).size();
+        for (size_t i = 0; i < items(groups).size(); i++)
+            count += items(read_group(items(groups)[i]).params).size();
         if (needs_norm(stages_)) grad_norm_ = tensor_attribute(optimizer, names().grad_norm);
         params_.list.reserve(count);
         grads_.list.reserve(count);
@@ -100,26 +114,36 @@ class Walk {
 
     // Whether opt.grad_norm has a place on some parameter's device.
     bool can_report_norm() const {
-        const auto beside = [&](const at::Tensor &param) { return param.device() == grad_norm_->device(); };
-        return !needs_norm(stages_) || params_.list.empty() || (grad_norm_ && std::ranges::any_of(params_.list, beside));
+        const auto beside = [&](const at::Tensor &param) {
+            return param.device() == grad_norm_->device();
+        };
+        return !needs_norm(stages_) || params_.list.empty() ||
+               (grad_norm_ && std::ranges::any_of(params_.list, beside));
     }
 
     py::object needs(bool ready) const {
         if (missing_.empty() && (ready || foreign_.empty()) && can_report_norm()) return py::none();
-        return py::make_tuple(missing_, foreign_, can_report_norm() ? py::none() : py::cast(params_.list[0].device()));
+        return py::make_tuple(missing_, foreign_,
+                              can_report_norm() ? py::none() : py::cast(params_.list[0].device()));
     }
 
     void call() const {
-        static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("fused_optim::step", "").typed<decltype(fused_optim::step)>();
+        static const auto op = c10::Dispatcher::singleton()
+                                   .findSchemaOrThrow("fused_optim::step", "")
+                                   .typed<decltype(fused_optim::step)>();
         if (params_.list.empty()) return;
         try {
             // Another thread may drop a gradient once the interpreter is free.
-            const std::vector<at::Tensor> kept = elements_ >= LONG_WORK ? grads_.list : std::vector<at::Tensor>();
+            const std::vector<at::Tensor> kept =
+                elements_ >= LONG_WORK ? grads_.list : std::vector<at::Tensor>();
             std::optional<py::gil_scoped_release> released;
             if (elements_ >= LONG_WORK) released.emplace();
-            op.call(binding_.rule.name, params_.list, grads_.list, states_.list, options_, option_tensors_, option_positions_, group_sizes_, roles_, stages_, grad_scale_, found_inf_, grad_norm_);
+            op.call(binding_.rule.name, params_.list, grads_.list, states_.list, options_,
+                    option_tensors_, option_positions_, group_sizes_, roles_, stages_, grad_scale_,
+                    found_inf_, grad_norm_);
         } catch (const ParameterError &error) {
-            TORCH_CHECK(false, ParameterError::describe(name_of(error.index), error.problem, error.other ? name_of(*error.other) : ""));
+            TORCH_CHECK(false, ParameterError::describe(name_of(error.index), error.problem,
+                                                        error.other ? name_of(*error.other) : ""));
         }
     }
 
@@ -134,15 +158,19 @@ class Walk {
     void read_stages(py::handle dict) {
         for (size_t i = 0; i < STAGE_COUNT; i++) {
             double value = 0;
-            TORCH_CHECK_TYPE(!binding_.stages[i].read(dict, value), "fused_optim: ", stage_names[i], " must be a number, not a tensor");
-            TORCH_CHECK_VALUE(groups_.empty() || value == stages_[i], "fused_optim: ", stage_names[i], " applies to the whole optimizer, but differs between parameter groups");
+            TORCH_CHECK_TYPE(!binding_.stages[i].read(dict, value), "fused_optim: ", stage_names[i],
+                             " must be a number, not a tensor");
+            TORCH_CHECK_VALUE(
+                groups_.empty() || value == stages_[i], "fused_optim: ", stage_names[i],
+                " applies to the whole optimizer, but differs between parameter groups");
             stages_[i] = value;
         }
     }
 
     const Group &read_group(py::handle borrowed) {
         const auto dict = py::reinterpret_borrow<py::object>(borrowed);
-        TORCH_CHECK_TYPE(PyDict_Check(dict.ptr()), "fused_optim: each parameter group must be a dict");
+        TORCH_CHECK_TYPE(PyDict_Check(dict.ptr()),
+                         "fused_optim: each parameter group must be a dict");
         read_stages(dict);
         fo_group values{};
         const size_t count = binding_.options.size(), tensors_before = option_tensors_.size();
@@ -155,30 +183,41 @@ class Walk {
         }
         // Neighbours with equal options are one group to the op.
         const bool plain = option_tensors_.size() == tensors_before;
-        if (!plain || !last_was_plain_ || !std::equal(values.value, values.value + count, options_.end() - static_cast<ptrdiff_t>(count))) {
+        if (!plain || !last_was_plain_ ||
+            !std::equal(values.value, values.value + count,
+                        options_.end() - static_cast<ptrdiff_t>(count))) {
             options_.insert(options_.end(), values.value, values.value + count);
             group_sizes_.push_back(0);
         }
         last_was_plain_ = plain;
         const py::handle differentiable = lookup(dict, names().differentiable);
-        return groups_.emplace_back(Group{dict, as_list(dict[names().params]), binding_.rule.operands(values), group_sizes_.size() - 1, differentiable && PyObject_IsTrue(differentiable.ptr()) == 1});
+        return groups_.emplace_back(Group{
+            dict, as_list(dict[names().params]), binding_.rule.operands(values),
+            group_sizes_.size() - 1, differentiable && PyObject_IsTrue(differentiable.ptr()) == 1});
     }
 
     std::optional<Role> role_without_grad(const at::Tensor &param, py::handle object) const {
         if (stages_[ACCUMULATION_STEPS] > 1) {
             const py::handle state = state_of(state_, object);
-            if (param.requires_grad() || (state && PyDict_Check(state.ptr()) && lookup(state, binding_.keys[FO_ACCUMULATOR]))) return ACCUMULATING;
+            if (param.requires_grad() || (state && PyDict_Check(state.ptr()) &&
+                                          lookup(state, binding_.keys[FO_ACCUMULATOR])))
+                return ACCUMULATING;
         }
-        if (stages_[EMA_DECAY] >= 0 && (param.is_floating_point() || param.is_complex())) return AVERAGED;
+        if (stages_[EMA_DECAY] >= 0 && (param.is_floating_point() || param.is_complex()))
+            return AVERAGED;
         return {};
     }
 
     void visit(const Group &group, py::handle object) {
-        TORCH_CHECK_TYPE(THPVariable_Check(object.ptr()), "fused_optim: a parameter group holds a ", Py_TYPE(object.ptr())->tp_name, ", not a tensor");
+        TORCH_CHECK_TYPE(THPVariable_Check(object.ptr()), "fused_optim: a parameter group holds a ",
+                         Py_TYPE(object.ptr())->tp_name, ", not a tensor");
         const at::Tensor &param = THPVariable_Unpack(object.ptr());
         const c10::AutogradMetaInterface *autograd = param.unsafeGetTensorImpl()->autograd_meta();
-        const at::Tensor *grad = autograd ? &static_cast<const torch::autograd::AutogradMeta *>(autograd)->grad_ : nullptr;
-        const std::optional<Role> role = grad && grad->defined() ? HAS_GRAD : role_without_grad(param, object);
+        const at::Tensor *grad =
+            autograd ? &static_cast<const torch::autograd::AutogradMeta *>(autograd)->grad_
+                     : nullptr;
+        const std::optional<Role> role =
+            grad && grad->defined() ? HAS_GRAD : role_without_grad(param, object);
         if (!role) return;
         if (group.differentiable || !has_kernels(param)) {
             foreign_.emplace_back(group.dict, py::reinterpret_borrow<py::object>(object));
@@ -192,12 +231,15 @@ class Walk {
         owners_.push_back(py::reinterpret_borrow<py::object>(object));
         if (*role == HAS_GRAD) grads_.add(*grad);
         elements_ += param.numel();
-        if (const unsigned operands = state_operands(group.operands, stages_, *role)) add_state(group, object, operands);
+        if (const unsigned operands = state_operands(group.operands, stages_, *role))
+            add_state(group, object, operands);
     }
 
     void add_state(const Group &group, py::handle object, unsigned operands) {
         const py::handle state = state_of(state_, object);
-        TORCH_CHECK_TYPE(!state || PyDict_Check(state.ptr()), "fused_optim: ", name_of(params_.list.size() - 1), ": its state must be a dict");
+        TORCH_CHECK_TYPE(!state || PyDict_Check(state.ptr()),
+                         "fused_optim: ", name_of(params_.list.size() - 1),
+                         ": its state must be a dict");
         std::vector<py::object> lacking;
         for (; operands; operands &= operands - 1) {
             const int operand = __builtin_ctz(operands);
@@ -209,17 +251,25 @@ class Walk {
                 lacking.push_back(binding_.keys[operand]);
             }
         }
-        if (!lacking.empty()) missing_.emplace_back(group.dict, py::reinterpret_borrow<py::object>(object), std::move(lacking));
+        if (!lacking.empty())
+            missing_.emplace_back(group.dict, py::reinterpret_borrow<py::object>(object),
+                                  std::move(lacking));
     }
 
     // As the user would find it. A parameter that is listed twice is told apart by its turn.
     std::string name_of(size_t index) const {
         const at::Tensor &wanted = params_.list[index];
-        auto earlier = std::count_if(params_.list.begin(), params_.list.begin() + static_cast<ptrdiff_t>(index), [&](const at::Tensor &param) { return param.is_same(wanted); });
+        auto earlier = std::count_if(
+            params_.list.begin(), params_.list.begin() + static_cast<ptrdiff_t>(index),
+            [&](const at::Tensor &param) { return param.is_same(wanted); });
         for (size_t g = 0; g < groups_.size(); g++) {
             for (size_t i = 0; i < items(groups_[g].params).size(); i++) {
-                if (!THPVariable_Unpack(items(groups_[g].params)[i]).is_same(wanted) || earlier-- > 0) continue;
-                return py::module_::import("fused_optim._state").attr("parameter_name")(groups_[g].dict, g, i).cast<std::string>();
+                if (!THPVariable_Unpack(items(groups_[g].params)[i]).is_same(wanted) ||
+                    earlier-- > 0)
+                    continue;
+                return py::module_::import("fused_optim._state")
+                    .attr("parameter_name")(groups_[g].dict, g, i)
+                    .cast<std::string>();
             }
         }
         return "a parameter";

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, overload
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.autograd import profiler
 from torch.compiler import is_compiling
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks  # type: ignore[attr-defined]
@@ -231,5 +232,5 @@ def _step(optimizer: FusedOptimizer, *args: Any, **kwargs: Any) -> float | None:
 
 
 _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
-_opaque_step = torch._disable_dynamo(FusedOptimizer.step)
+_opaque_step = _disable_dynamo(FusedOptimizer.step)
 FusedOptimizer.step.__signature__ = inspect.signature(FusedOptimizer._step)  # type: ignore[attr-defined]

@@ -63,6 +63,8 @@ def find_problem(rule: Rule, param: torch.Tensor, state: State) -> str | None:
     for key, value in state.items():
         if value is None:
             continue
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            return f"state '{key}' has no data: it is on the meta device"
         if key in rule.counters:
             is_number = (
                 value.numel() == 1 and not value.is_complex()

@@ -1,0 +1,72 @@
+/* Runs every elementwise rule and format through the C API on the instruction set named by the
+ * argument, and prints a hash of each result. All instruction sets must print the same. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "fused_optim/fused_optim.h"
+
+enum { SIZE = 1037, STEPS = 4 };
+
+static void run_serially(int64_t count, int64_t grain, fo_range_function run, void *context) {
+    run(context, 0, count);
+}
+
+static uint32_t next_random(uint32_t *state) {
+    return (*state = *state * 1664525U + 1013904223U) >> 8;
+}
+
+/* Numbers from 0.5 to 1. */
+static void fill(void *data, fo_format format, uint32_t *random) {
+    for (int i = 0; i < SIZE; i++) {
+        const uint32_t fraction = next_random(random);
+        if (format == FO_F64) ((double *)data)[i] = 0.5 + fraction * 0x1p-25;
+        else if (format == FO_F32) ((float *)data)[i] = 0.5F + (float)fraction * 0x1p-25F;
+        else
+            ((uint16_t *)data)[i] =
+                format == FO_BF16 ? 0x3F00 | fraction >> 17 : 0x3800 | fraction >> 14;
+    }
+}
+
+static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format) {
+    double arrays[FO_ACCUMULATOR][SIZE] = {{0}};
+    float step = 0, scalars[FO_MAX_SCALARS] = {0.5F, 0.5F};
+    uint32_t random = 1;
+    fo_tensor tensor = {.size = SIZE, .arrays = (1U << FO_ACCUMULATOR) - 1};
+    for (int array = 0; array < FO_ACCUMULATOR; array++) {
+        tensor.data[array] = arrays[array];
+        tensor.format[array] = format;
+        fill(arrays[array], format, &random);
+    }
+    tensor.data[FO_STEP] = &step;
+    for (int i = 0; i < FO_MAX_SCALARS; i++) tensor.data[FO_SCALAR + i] = &scalars[i];
+    fo_group group = {.value = {[FO_LR] = 0.01, [FO_WEIGHT_DECAY] = 0.1}};
+    for (int option = FO_COMMON_OPTIONS; option < FO_MAX_OPTIONS; option++)
+        group.value[option] = 0.5;
+
+    fo_job job = {.backend = backend,
+                  .runtime = {run_serially},
+                  .rule = rule,
+                  .tensor_count = 1,
+                  .group_count = 1,
+                  .tensors = &tensor,
+                  .groups = &group};
+    job.host_memory = malloc(fo_memory_needed(&job).host_bytes);
+    for (int i = 0; i < STEPS; i++)
+        if (fo_begin(&job) || fo_prepare(&job) || fo_update(&job)) abort();
+    free(job.host_memory);
+
+    uint64_t hash = 0;
+    for (size_t i = 0; i < sizeof arrays; i++)
+        hash = hash * 1099511628211U + ((const unsigned char *)arrays)[i];
+    return hash;
+}
+
+int main(int count, char **arguments) {
+    const fo_backend *backend = count == 2 ? fo_cpu_backend(arguments[1]) : NULL;
+    if (!backend) return 1;
+    for (int rule = 0; rule < fo_rule_count; rule++)
+        for (int format = FO_F32; format <= FO_F16 && !fo_rules[rule]->measures; format++)
+            printf("%s %d %llx\n", fo_rules[rule]->name, format,
+                   (unsigned long long)run_rule(backend, rule, (fo_format)format));
+    return 0;
+}

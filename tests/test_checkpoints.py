@@ -1,0 +1,197 @@
+"""Saving and loading, with torch's classes and with ours."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+
+import fused_optim
+from cases import every_namesake, every_optimizer
+from helpers import (
+    HALVES,
+    assert_identical,
+    assert_matches,
+    clones,
+    make_params,
+    params_of,
+    snapshot,
+    train,
+    twins,
+)
+
+
+def through_a_file(optimizer, **options):
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+@every_namesake
+def test_crosses_to_torch_and_back_in_mid_training(case, device):
+    params = make_params(device, torch.float64)
+    unbroken, current = case.oracle(twins(params)), case.ours(params)
+    for make in (case.oracle, case.ours, case.oracle, case.ours):
+        train(unbroken, current, steps=3)
+        checkpoint, current = through_a_file(current, map_location="cpu"), make(params)
+        current.load_state_dict(checkpoint)
+    train(unbroken, current, steps=3)
+    assert_matches(current, unbroken)
+
+
+@every_namesake
+def test_has_the_keys_of_torch(case):
+    params = make_params()
+    ours, theirs = (
+        case.ours(params),
+        getattr(torch.optim, case.name)(clones(params), **case.options),
+    )
+    train(ours, theirs)
+    assert ours.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]
+    forms = [
+        {key: (value.shape, value.dtype) for key, value in each.state_dict()["state"][0].items()}
+        for each in (ours, theirs)
+    ]
+    if case.name == "SGD":
+        del forms[0]["step"]
+    assert forms[0] == forms[1]
+
+
+def by_state_dict(case, optimizer):
+    resumed = case.ours(clones(params_of(optimizer)))
+    resumed.load_state_dict(through_a_file(optimizer, map_location="cpu"))
+    return resumed
+
+
+COPIES = {
+    "state_dict": by_state_dict,
+    "deepcopy": lambda case, optimizer: copy.deepcopy(optimizer),
+    "pickle": lambda case, optimizer: pickle.loads(pickle.dumps(optimizer)),
+}
+
+
+@every_optimizer
+@pytest.mark.parametrize("how", COPIES)
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+def test_resumed_run_is_bit_identical(case, how, dtype, device):
+    unbroken = case.ours(make_params(device, dtype))
+    train(unbroken, steps=3)
+    resumed = COPIES[how](case, unbroken)
+    train(unbroken, resumed, steps=3)
+    assert_identical(snapshot(resumed), snapshot(unbroken))
+
+
+def trained_adam(cls=fused_optim.Adam, dtype=torch.float32, shape=(2, 3), **options):
+    optimizer = cls(make_params(dtype=dtype, shapes=[shape]), **options)
+    train(optimizer, steps=2)
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("saved", "param", "loaded"),
+    [
+        (torch.float32, torch.bfloat16, torch.float32),
+        (torch.float16, torch.float16, torch.float32),
+        (torch.bfloat16, torch.float32, torch.float32),
+        (torch.float32, torch.float64, torch.float64),
+        (torch.bfloat16, torch.bfloat16, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_no_saved_bit_is_lost(saved, param, loaded):
+    checkpoint = trained_adam().state_dict()
+    moment = checkpoint["state"][0]["exp_avg"] = torch.full((2, 3), 1.001, dtype=saved)
+    optimizer = trained_adam(dtype=param)
+    optimizer.load_state_dict(checkpoint)
+    assert_identical(through_a_file(optimizer)["state"][0]["exp_avg"], moment.to(loaded))
+    train(optimizer)
+
+
+@pytest.mark.parametrize(
+    "step", [2, 2.0, torch.tensor(2), torch.tensor([2.0]), torch.tensor(2.0).bfloat16()], ids=repr
+)
+@pytest.mark.parametrize("how", ["loaded", "assigned"])
+def test_step_in_another_form(step, how):
+    expected = trained_adam()
+    optimizer = copy.deepcopy(expected)
+    if how == "loaded":
+        checkpoint = through_a_file(expected)
+        checkpoint["state"][0]["step"] = step
+        for key in ("maximize", "foreach", "capturable", "fused", "decoupled_weight_decay"):
+            del checkpoint["param_groups"][0][key]
+        optimizer.load_state_dict(checkpoint)
+    else:
+        optimizer.state[params_of(optimizer)[0]]["step"] = copy.deepcopy(step)
+    train(expected, optimizer)
+    assert_identical(params_of(optimizer), params_of(expected))
+
+
+def test_state_takes_the_strides_of_its_parameter():
+    checkpoint = trained_adam(shape=(2, 3, 4, 5)).state_dict()
+    param = torch.nn.Parameter(torch.ones(2, 3, 4, 5).to(memory_format=torch.channels_last))
+    optimizer = fused_optim.Adam([param])
+    optimizer.load_state_dict(checkpoint)
+    assert optimizer.state[param]["exp_avg"].stride() == param.stride()
+    assert_identical(optimizer.state[param], checkpoint["state"][0])
+
+
+@pytest.mark.parametrize(
+    "buffer", [None, torch.eye(2), torch.eye(2).to_sparse()], ids=["none", "dense", "sparse"]
+)
+def test_sgd_buffer_as_torch_saves_it(buffer):
+    param = torch.zeros(2, 2)
+    optimizer = fused_optim.SGD([param], lr=1, momentum=0.5, dampening=0.5)
+    optimizer.load_state_dict(
+        optimizer.state_dict() | {"state": {0: {"momentum_buffer": copy.deepcopy(buffer)}}}
+    )
+    param.grad = torch.ones(2, 2)
+    optimizer.step()
+    assert param.tolist() == ([[-1, -1], [-1, -1]] if buffer is None else [[-1, -0.5], [-0.5, -1]])
+
+
+def test_torch_checkpoint_keeps_eps_inside_sqrt():
+    optimizer = fused_optim.RMSprop(make_params(), eps_inside_sqrt=True)
+    optimizer.load_state_dict(torch.optim.RMSprop(make_params()).state_dict())
+    assert optimizer.param_groups[0]["eps_inside_sqrt"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda state: state.update(exp_avg=torch.ones(3, 2)), r"'exp_avg' has shape \[3, 2\]"),
+        (
+            lambda state: state.update(exp_avg=torch.ones(2, 3).long()),
+            "'exp_avg' has dtype torch.int64",
+        ),
+        (
+            lambda state: state.update(exp_avg=torch.ones(2, 3, device="meta")),
+            "'exp_avg' has no data",
+        ),
+        (lambda state: state.update(step=torch.ones(2)), "'step' must be a single number"),
+        (lambda state: state.pop("exp_avg"), "another kind of optimizer"),
+    ],
+)
+def test_bad_checkpoint_changes_nothing(spoil, cause):
+    checkpoint = trained_adam(lr=0.5).state_dict()
+    spoil(checkpoint["state"][0])
+    optimizer = trained_adam()
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=rf"param_groups\[0\]\['params'\]\[0\].*{cause}"):
+        optimizer.load_state_dict(checkpoint)
+    assert_identical(snapshot(optimizer), before)
+    assert optimizer.param_groups[0]["lr"] == 1e-3
+
+
+def test_load_hooks_see_plain_tensors_and_may_change_them():
+    optimizer, seen = trained_adam(), []
+
+    def double(_, checkpoint):
+        checkpoint["state"] = {0: {key: 2 * value for key, value in checkpoint["state"][0].items()}}
+
+    optimizer.register_load_state_dict_pre_hook(double)
+    optimizer.register_load_state_dict_post_hook(
+        lambda o: seen.append(o.state_dict()["state"][0]["step"].item())
+    )
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == [4]

@@ -1,0 +1,89 @@
+"""What nvcc made of the kernels, read from the built extension."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from fused_optim._native import _C
+
+pytestmark = pytest.mark.skipif("9.0" not in _C.cuda_architectures, reason="not built for sm_90")
+
+
+@functools.cache
+def per_kernel(flag):
+    wheels = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin")
+    path = os.pathsep.join([*map(str, wheels), os.environ["PATH"]])
+    command = [
+        shutil.which("cuobjdump", path=path) or "cuobjdump",
+        flag,
+        "-arch",
+        "sm_90",
+        _C.__file__,
+    ]
+    text = subprocess.check_output(command, env=os.environ | {"PATH": path}, text=True)
+    parts = re.split(r"Function (?:: )?(_Z\w+)", text)
+    kernels = dict(zip(parts[1::2], parts[2::2], strict=True))
+    assert len(kernels) > 20
+    return kernels
+
+
+def chunk_kernels():
+    return {name: code for name, code in per_kernel("-sass").items() if "chunk_kernel" in name}
+
+
+def main_loop(code):
+    """The instructions of the shortest loop that has a 128-bit global load."""
+    lines = [
+        (int(address, 16), text)
+        for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", code)
+    ]
+    jumps = [
+        (int(found[1], 16), address)
+        for address, text in lines
+        if (found := re.search(r"BRA\b.*0x([0-9a-f]+)", text))
+    ]
+    loops = [
+        [text for address, text in lines if begin <= address <= end]
+        for begin, end in jumps
+        if begin < end
+    ]
+    return min(
+        (loop for loop in loops if any(re.search(r"LDG\.E\.128", text) for text in loop)),
+        key=len,
+        default=[],
+    )
+
+
+def test_no_kernel_spills_registers():
+    assert [
+        name for name, code in per_kernel("-sass").items() if re.search(r"\b(STL|LDL)\b", code)
+    ] == []
+    assert [
+        name for name, usage in per_kernel("-res-usage").items() if "STACK:0 " not in usage
+    ] == []
+
+
+def test_main_loops_move_only_128_bits_at_a_time():
+    for name, code in chunk_kernels().items():
+        moves = [
+            found[0]
+            for text in main_loop(code)
+            if (found := re.search(r"\b(LDG?|STG?)\.E\S*", text))
+        ]
+        measures = "Lb1E" in name
+        assert any(move.startswith("LDG") for move in moves), name
+        assert measures or any(move.startswith("STG") for move in moves), name
+        assert all(".128" in move for move in moves), name
+
+
+def test_main_loops_load_before_they_compute():
+    for name, code in chunk_kernels().items():
+        loop = main_loop(code)
+        last_load = max(index for index, text in enumerate(loop) if "LDG" in text)
+        assert not any(re.search(r"\b(STG|MUFU)", text) for text in loop[:last_load]), name

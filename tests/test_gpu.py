@@ -1,0 +1,107 @@
+"""What only a GPU can show: streams, graphs, synchronisation and several devices."""
+
+import contextlib
+
+import pytest
+import torch
+
+import fused_optim
+from cases import every_optimizer
+from helpers import (
+    assert_identical,
+    assert_matches,
+    clones,
+    make_params,
+    set_grads,
+    snapshot,
+    train,
+    twins,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    """Torch reports its own waits. The busy GPU shows any other: it would be idle afterwards."""
+    torch.cuda._sleep(1_000_000_000)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not torch.cuda.current_stream().query()
+
+
+@every_optimizer
+def test_step_does_not_synchronise(case):
+    optimizer = case.ours(make_params("cuda"), lr=torch.tensor(0.01, device="cuda"), fused=True)
+    optimizer.grad_scale, optimizer.found_inf = (
+        torch.tensor(2.0, device="cuda"),
+        torch.zeros((), device="cuda"),
+    )
+    train(optimizer)
+    with no_synchronisation():
+        optimizer.step()
+
+
+@every_optimizer
+def test_runs_on_the_current_stream(case):
+    params = make_params("cuda")
+    ours, expected = case.ours(params), case.ours(copies := clones(params))
+    train(ours, expected)
+    set_grads(copies)
+    expected.step()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a step on any other stream would see the old gradients
+        for param, twin in zip(params, copies, strict=True):
+            param.grad.copy_(twin.grad)
+        ours.step()
+    torch.cuda.synchronize()
+    assert_identical(snapshot(ours), snapshot(expected))
+
+
+@every_optimizer
+def test_graph_replays_with_a_changing_lr(case):
+    params = make_params("cuda", shapes=[(33, 70), *[(5, 2)] * 300])
+    lr = torch.tensor(2**-6, device="cuda")
+    captured, eager = (
+        case.ours(params, lr=lr, capturable=True),
+        case.ours(copies := clones(params), lr=2**-6),
+    )
+    train(captured, eager)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured.step()
+    for _ in range(4):
+        set_grads(copies)
+        for param, twin in zip(params, copies, strict=True):
+            param.grad.copy_(twin.grad)
+        lr /= 2
+        eager.param_groups[0]["lr"] /= 2
+        graph.replay()
+        eager.step()
+    assert_identical(snapshot(captured), snapshot(eager))
+
+
+def test_capturing_the_first_step_is_refused():
+    set_grads(params := make_params("cuda"))
+    optimizer = fused_optim.Adam(params, capturable=True)
+    with (
+        pytest.raises(RuntimeError, match="run one step before capturing"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        optimizer.step()
+
+
+@pytest.mark.gpu(count=2)
+@every_optimizer
+def test_parameters_on_two_gpus(case):
+    params = make_params("cuda:1") + make_params("cuda:0")
+    ours, oracle = (
+        case.ours(params, lr=torch.tensor(2**-6, device="cuda:0")),
+        case.oracle(twins(params), lr=2**-6),
+    )
+    train(ours, oracle, steps=3)
+    assert_matches(ours, oracle)
+    assert torch.cuda.current_device() == 0
