@@ -9,7 +9,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.autograd import profiler
 from torch.compiler import is_compiling
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks  # type: ignore[attr-defined]
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fused_optim import _checkpoint, _fallback, _options, _state
 from fused_optim._rule import Group, Rule
