@@ -24,7 +24,7 @@ __launch_bounds__(FO_BLOCK_THREADS) void tensor_kernel(const __grid_constant__ f
     tensor_thread(&plan, &task, blockIdx.x, threadIdx.x);
 }
 
-} // namespace FO_JOIN(fo,FO_LAYOUT)
+}
 
 fo_error FO_JOIN(fo_launch, FO_LAYOUT)(fo_grid grid, const fo_plan *plan, const fo_task *task) {
     using namespace FO_JOIN(fo, FO_LAYOUT);
