@@ -19,7 +19,7 @@ from fused_optim._native import ISA
 def measure(
     case: Case, workload: str, dtype: torch.dtype, args: argparse.Namespace
 ) -> dict[str, Any]:
-    shapes = WORKLOADS[workload]
+    shapes = case.shapes(WORKLOADS[workload])
     params = make_params(shapes, dtype, args.device)
     ours = case.ours(params)
     ours.step()
@@ -92,6 +92,8 @@ def main() -> None:
     for name in args.optimizer:
         for dtype in args.dtype:
             for workload in args.workload:
+                if not CASES[name].shapes(WORKLOADS[workload]):
+                    continue
                 row = {"optimizer": name, "dtype": dtype, "workload": workload}
                 rows.append(row | measure(CASES[name], workload, getattr(torch, dtype), args))
                 print(describe(rows[-1]), flush=True)

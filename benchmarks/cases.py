@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import fused_optim
+from benchmarks import transcriptions
 from benchmarks.floor import Sweep
 from benchmarks.workloads import Shapes
 
@@ -37,15 +38,24 @@ def make_params(shapes: Shapes, dtype: torch.dtype, device: str) -> Params:
 class Case:
     optimizer: str
     options: dict[str, Any] = field(default_factory=dict)
+    stages: dict[str, Any] = field(default_factory=dict)
+
+    def shapes(self, workload: Shapes) -> Shapes:
+        if self.optimizer != "Muon":
+            return workload
+        # As in training, it gets the hidden matrices, and not the vectors or the embedding table.
+        return [shape for shape in workload if len(shape) == 2 and max(shape) < 10000]
 
     def ours(self, params: Params) -> torch.optim.Optimizer:
         optimizer: torch.optim.Optimizer = getattr(fused_optim, self.optimizer)(
-            params, **self.options
+            params, **self.options, **self.stages
         )
         return optimizer
 
     def peers(self, compiled: bool) -> dict[str, Maker]:
-        """Each path that torch has for this optimizer."""
+        """Each path that torch has for this optimizer; a foreach transcription if it has none."""
+        if not hasattr(torch.optim, self.optimizer):
+            return {"foreach": transcriptions.BY_NAME[self.optimizer]}
         cls = getattr(torch.optim, self.optimizer)
         known = inspect.signature(cls).parameters
         paths = {
@@ -55,28 +65,51 @@ class Case:
         }
 
         def maker(path: dict[str, bool]) -> Maker:
-            return lambda params: cls(params, **self.options, **path).step
+            return lambda params: self._with_stages(
+                cls(params, **self.options, **path).step, params
+            )
 
         peers = {name: maker(path) for name, path in paths.items() if path.keys() <= known.keys()}
+        peers = peers or {"for-loop": maker({})}
         if compiled:
-            peers["compiled"] = lambda params: torch.compile(cls(params, **self.options).step)
+            peers["compiled"] = lambda params: torch.compile(maker({})(params))
         return peers
 
+    def _with_stages(self, step: Step, params: Params) -> Step:
+        """The stages from torch's fastest parts."""
+        if not self.stages:
+            return step
+        weights = [param.detach() for param in params]
+        averages = [weight.clone() for weight in weights] if "ema_decay" in self.stages else []
+
+        def composed() -> None:
+            torch.nn.utils.clip_grad_norm_(params, self.stages["max_grad_norm"], foreach=True)
+            step()
+            if averages:
+                torch._foreach_lerp_(averages, weights, 1 - self.stages["ema_decay"])
+
+        return composed
+
     def sweeps(self, optimizer: torch.optim.Optimizer) -> list[Sweep]:
-        """The bytes that the step must move, from the state that it made."""
-        param = optimizer.param_groups[0]["params"][0]
-        state = optimizer.state.get(param, {}).values()
-        written = param.itemsize + sum(
-            array.itemsize for array in state if array.shape == param.shape
-        )
-        return [Sweep(read=written + param.itemsize, written=written)]
+        """The fewest bytes that the step can move, from the state that it made."""
+        group = optimizer.param_groups[0]
+        param = max(group["params"], key=torch.numel)
+        size, arrays = param.itemsize, optimizer.state.get(param, {}).values()
+        state = sum(array.itemsize for array in arrays if array.shape == param.shape)
+        update = Sweep(read=2 * size + state, written=size + state)
+        gradients = [Sweep(size, 0)] if group.get("max_grad_norm") else []
+        return gradients + {
+            "LAMB": [Sweep(2 * size + state, state), Sweep(size + state, size)],
+            "NovoGrad": [Sweep(size, 0), update],
+            "Adafactor": [Sweep(size, 0), Sweep(2 * size, 0), update],
+        }.get(self.optimizer, [update])
 
 
+_PLAIN = "Adam AdamW Adagrad RMSprop Adadelta Adamax NAdam RAdam Rprop ASGD Lion Ftrl LAMB NovoGrad Adafactor Muon"
 CASES = {
     "SGD": Case("SGD", {"momentum": 0.9}),
     "SGD-plain": Case("SGD"),
-    "Adam": Case("Adam"),
-    "AdamW": Case("AdamW"),
-    "Adagrad": Case("Adagrad"),
-    "RMSprop": Case("RMSprop"),
+    **{name: Case(name) for name in _PLAIN.split()},
+    "AdamW+clip": Case("AdamW", stages={"max_grad_norm": 0.5}),
+    "AdamW+clip+EMA": Case("AdamW", stages={"max_grad_norm": 0.5, "ema_decay": 0.999}),
 }

@@ -24,6 +24,15 @@ class Case:
     def has_namesake(self):
         return hasattr(torch.optim, self.name) and "eps_inside_sqrt" not in self.options
 
+    @property
+    def takes_complex(self):
+        return self.name != "Adafactor"
+
+    @property
+    def takes_sums(self):
+        """The order of a sum, and so its last bit, depends on the back end and the layout."""
+        return self.name in ("LAMB", "NovoGrad", "Adafactor")
+
     def ours(self, params, **more):
         return getattr(fused_optim, self.name)(params, **(self.options | more))
 
@@ -31,7 +40,7 @@ class Case:
         """Torch's for-loop code, or a formula where torch has none."""
         if not self.has_namesake:
             return references.Reference(self.name, params, **(self.options | more))
-        cls = getattr(torch.optim, self.name)
+        cls = references.Adafactor if self.name == "Adafactor" else getattr(torch.optim, self.name)
         loop = {"foreach": False} if "foreach" in inspect.signature(cls).parameters else {}
         return cls(params, **(self.options | more | loop))
 
@@ -70,7 +79,64 @@ CASES = [
         {"eps_inside_sqrt": True, "eps": 0.1, "centered": True, "momentum": 0.5},
         {"centered": True, "momentum": 0.9, "eps": 0.1},
     ),
+    *_cases("Adadelta", {}, {"lr": 0.5, "rho": 0.5, "eps": 0.01}),
+    *_cases("Adamax", {"lr": 0.02}, {"betas": (0.5, 0.8), "eps": 0.1}),
+    *_cases(
+        "NAdam",
+        {"lr": 0.02},
+        {
+            "betas": (0.5, 0.8),
+            "eps": 0.1,
+            "momentum_decay": 0.5,
+            "weight_decay": 0.1,
+            "decoupled_weight_decay": True,
+        },
+    ),
+    *_cases(
+        "RAdam",
+        {"lr": 0.05},
+        {"betas": (0.5, 0.9), "eps": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True},
+    ),
+    Case("Rprop"),
+    Case("Rprop", {"lr": 0.02, "etas": (0.3, 1.5), "step_sizes": (0.005, 0.05), "maximize": True}),
+    *_cases("ASGD", {"lr": 0.05}, {"lambd": 0.1, "alpha": 0.5, "t0": 1}),
+    # The default of the first eps depends on the dtype, and the oracle's is always float64.
+    *_cases(
+        "Adafactor",
+        {"eps": (1e-7, 1e-3)},
+        {"lr": 0.5, "beta2_decay": -0.3, "eps": (0.7, 2.0), "d": 1.1},
+    ),
+    # Binary fractions: where the blend cancels to nothing, rounding would choose its sign.
+    *_cases("Lion", {"lr": 0.02, "betas": (0.875, 0.96875)}, {"betas": (0.5, 0.75)}),
+    *_cases(
+        "Ftrl",
+        {"lr": 0.1, "initial_accumulator_value": 0.125},
+        {"learning_rate_power": -0.3, "initial_accumulator_value": 0.5},
+        {"learning_rate_power": 0},
+        {
+            "l1_regularization_strength": 0.5,
+            "l2_regularization_strength": 0.2,
+            "l2_shrinkage_regularization_strength": 0.1,
+            "beta": 0.3,
+        },
+    ),
+    *_cases(
+        "LAMB",
+        {"lr": 0.02, "max_grad_norm": None},
+        {"weight_decay": 0},
+        {"weight_decay": 0, "use_nvlamb": True},
+        {"bias_correction": False, "grad_averaging": False},
+        {"adam_w_mode": False, "betas": (0.5, 0.8), "eps": 0.1},
+    ),
+    *_cases(
+        "NovoGrad",
+        {"lr": 0.02},
+        {"bias_correction": False, "grad_averaging": False, "init_zero": True, "betas": (0.5, 0.8)},
+        {"norm_type": 0, "eps": 0.1},
+        {"reg_inside_moment": True, "weight_decay": 0.1},
+    ),
 ]
+# Muon takes only matrices and iterates in bf16, so test_muon.py has its cases.
 # The last case of each optimizer, which has the most state.
 ONE_EACH = list({case.name: case for case in CASES}.values())
 
@@ -79,3 +145,4 @@ every_optimizer = pytest.mark.parametrize("case", ONE_EACH, ids=lambda case: cas
 every_namesake = pytest.mark.parametrize(
     "case", [case for case in ONE_EACH if case.has_namesake], ids=lambda case: case.name
 )
+NAMESAKES = ["Muon", *(case.name for case in ONE_EACH if case.has_namesake)]

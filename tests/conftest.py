@@ -4,20 +4,9 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import native_programs
 from fused_optim._native import _C, ISA
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=40,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
 
 BACKENDS = [*_C.supported_isas(), "cuda-on-host", *(["cuda"] if torch.cuda.is_available() else [])]
 

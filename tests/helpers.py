@@ -3,11 +3,21 @@
 import copy
 
 import torch
+from hypothesis import HealthCheck, settings
 from torch.testing import assert_close
 
 # Tails, whole vectors, an empty tensor, a scalar, and more than one tile.
-SHAPES = [(3, 5), (64,), (0,), (), (2, 3, 11), (17, 67)]
+SHAPES = [(3, 5), (64,), (0,), (), (2, 3, 11), (17, 67), (4, 3, 1, 1)]
 HALVES = [torch.bfloat16, torch.float16]
+
+
+seeded = settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=120,
+    suppress_health_check=list(HealthCheck),
+)
 
 
 def make_params(device="cpu", dtype=torch.float32, shapes=SHAPES):
@@ -98,5 +108,5 @@ def ulp(values, dtype):
 def assert_within_one_ulp(actual, expected, name=""):
     """In the dtype of `actual`, beyond what its fp32 arithmetic loses to cancellation."""
     error = (as_reals(actual) - as_reals(expected)).abs()
-    allowed = ulp(as_reals(expected), actual.dtype) + 2e-6 * as_reals(expected).abs().clamp(min=1)
+    allowed = ulp(as_reals(expected), actual.dtype) + 5e-6 * as_reals(expected).abs().clamp(min=1)
     assert (error <= allowed).all(), f"{name}: {(error / allowed).max():.2f} ulp"

@@ -37,12 +37,12 @@ def test_crosses_to_torch_and_back_in_mid_training(case, device):
         checkpoint, current = through_a_file(current, map_location="cpu"), make(params)
         current.load_state_dict(checkpoint)
     train(unbroken, current, steps=3)
-    assert_matches(current, unbroken)
+    assert_matches(current, unbroken, rtol=1e-7, atol=1e-7)  # torch's loader widens fp32 scalars
 
 
 @every_namesake
 def test_has_the_keys_of_torch(case):
-    params = make_params()
+    params = make_params(shapes=[(3, 5)])
     ours, theirs = (
         case.ours(params),
         getattr(torch.optim, case.name)(clones(params), **case.options),

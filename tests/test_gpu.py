@@ -17,8 +17,10 @@ from helpers import (
     train,
     twins,
 )
+from test_stages import ALL
 
 pytestmark = pytest.mark.gpu
+with_and_without_stages = pytest.mark.parametrize("stages", [{}, ALL], ids=["plain", "stages"])
 
 
 @contextlib.contextmanager
@@ -34,8 +36,11 @@ def no_synchronisation():
 
 
 @every_optimizer
-def test_step_does_not_synchronise(case):
-    optimizer = case.ours(make_params("cuda"), lr=torch.tensor(0.01, device="cuda"), fused=True)
+@with_and_without_stages
+def test_step_does_not_synchronise(case, stages):
+    optimizer = case.ours(
+        make_params("cuda"), lr=torch.tensor(0.01, device="cuda"), fused=True, **stages
+    )
     optimizer.grad_scale, optimizer.found_inf = (
         torch.tensor(2.0, device="cuda"),
         torch.zeros((), device="cuda"),
@@ -63,17 +68,18 @@ def test_runs_on_the_current_stream(case):
 
 
 @every_optimizer
-def test_graph_replays_with_a_changing_lr(case):
+@with_and_without_stages
+def test_graph_replays_with_a_changing_lr(case, stages):
     params = make_params("cuda", shapes=[(33, 70), *[(5, 2)] * 300])
     lr = torch.tensor(2**-6, device="cuda")
     captured, eager = (
-        case.ours(params, lr=lr, capturable=True),
-        case.ours(copies := clones(params), lr=2**-6),
+        case.ours(params, lr=lr, capturable=True, **stages),
+        case.ours(copies := clones(params), lr=2**-6, **stages),
     )
     train(captured, eager)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured.step()
-    for _ in range(4):
+    for _ in range(8):
         set_grads(copies)
         for param, twin in zip(params, copies, strict=True):
             param.grad.copy_(twin.grad)

@@ -47,6 +47,8 @@ def test_gradient_forms(case, form, dtype, device):
 
 @every_optimizer
 def test_lazily_conjugated_gradient_and_parameter(case, device):
+    if not case.takes_complex:
+        pytest.skip("refuses complex parameters, as torch does")
     params = [
         Parameter(torch.randn(5, 3, dtype=torch.complex128, device=device).conj()),
         *make_params(device, torch.complex128),

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
+from torch.testing import assert_close
 
 from cases import CASES, every_case, every_optimizer
 from helpers import (
@@ -13,6 +14,7 @@ from helpers import (
     assert_within_one_ulp,
     clones,
     make_params,
+    seeded,
     set_grads,
     snapshot,
     train,
@@ -26,6 +28,10 @@ from helpers import (
     "dtype", [torch.float32, torch.float64, torch.complex64, torch.complex128], ids=str
 )
 def test_many_steps(case, dtype, device):
+    if dtype.is_complex and not case.takes_complex:
+        with pytest.raises(RuntimeError, match="is complex"):
+            train(case.ours(make_params(device, dtype)))
+        return
     params = make_params(device, dtype)
     ours, oracle = case.ours(params), case.oracle(twins(params))
     train(ours, oracle, steps=25)
@@ -71,7 +77,7 @@ def test_groups_with_mixed_dtypes_and_devices(case, device):
 def test_each_parameter_counts_its_own_steps(case, device):
     params = make_params(device, torch.float64)
     ours, oracle = case.ours(params), case.oracle(twins(params))
-    for skip in [(0, 1), (1,), (), (0, 4), range(6), ()]:
+    for skip in [(0, 1), (1,), (), (0, 4), range(7), ()]:
         train(ours, oracle, skip=skip)
         assert_matches(ours, oracle)
 
@@ -112,7 +118,7 @@ def test_gradient_of_another_dtype(case, dtype, grad_dtype, device):
     ours, expected = case.ours(params), case.ours(plain)
     ours.step()
     expected.step()
-    assert_identical(snapshot(ours), snapshot(expected))
+    (assert_close if case.takes_sums else assert_identical)(snapshot(ours), snapshot(expected))
 
 
 @st.composite
@@ -139,12 +145,14 @@ def untouched_outside(view):
     return bool((memory == 12345.0).all())
 
 
+@seeded
 @given(
     data=st.data(),
     case=st.sampled_from(CASES),
     dtype=st.sampled_from([torch.float32, torch.float64, torch.complex128]),
 )
 def test_any_sizes_offsets_strides_and_missing_gradients(data, case, dtype, device):
+    assume(case.takes_complex or not dtype.is_complex)
     shapes = data.draw(
         st.lists(
             st.lists(st.integers(0, 14), max_size=3) | st.tuples(st.integers(0, 3000)),

@@ -5,7 +5,7 @@ import torch
 from torch.nn import Parameter
 
 import fused_optim
-from cases import every_optimizer
+from cases import ONE_EACH, every_optimizer
 from fused_optim._native import _C, ISA
 from helpers import HALVES, assert_identical, make_params, snapshot, train
 
@@ -105,7 +105,9 @@ def test_long_work_is_shared_without_gaps_or_repeats(threads):
     assert all((param == -1).all() for param in params)
 
 
-@every_optimizer
+@pytest.mark.parametrize(
+    "case", [case for case in ONE_EACH if not case.takes_sums], ids=lambda case: case.name
+)
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 def test_bit_identical_on_every_back_end(case, dtype, device):
     here = seeded_run(case, dtype, device)

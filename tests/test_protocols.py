@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 )
 
 import fused_optim
-from cases import every_namesake, every_optimizer
+from cases import NAMESAKES, Case, every_namesake, every_optimizer
 from helpers import (
     assert_identical,
     assert_matches,
@@ -28,7 +28,7 @@ from helpers import (
 )
 
 
-@every_namesake
+@pytest.mark.parametrize("case", [Case(name) for name in NAMESAKES], ids=str)
 def test_signature_and_defaults_are_those_of_torch(case):
     cls, namesake = getattr(fused_optim, case.name), getattr(torch.optim, case.name)
     ours, theirs = (
@@ -37,7 +37,7 @@ def test_signature_and_defaults_are_those_of_torch(case):
     )
     assert issubclass(cls, namesake)
     assert ours[: len(theirs)] == theirs
-    assert cls(make_params()).defaults == namesake(make_params()).defaults
+    assert cls([torch.ones(2, 2)]).defaults == namesake([torch.ones(2, 2)]).defaults
 
 
 @every_optimizer
@@ -245,3 +245,7 @@ def test_instruction_set_from_the_environment(isa, expected):
     )
     assert expected in result.stdout + result.stderr
     assert (result.returncode == 0) == (isa == "portable")
+
+
+def test_everything_in_torch_optim_is_here():
+    assert [name for name in torch.optim.__all__ if not hasattr(fused_optim, name)] == []

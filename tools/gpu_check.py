@@ -27,7 +27,7 @@ def commands(rehearse: bool, out: Path) -> dict[str, list[list[str]]]:
         sanitizer += [
             "compute-sanitizer",
             "--error-exitcode=1",
-            "--kernel-name=regex=(chunk|tensor|upload|sum)_kernel",
+            "--kernel-name=regex=(chunk|tensor|factor|upload|sum)_kernel",
         ]
 
     def bench(name: str, *filters: str) -> list[str]:

@@ -36,6 +36,17 @@ FO_INLINE int rule_state_count(int rule) {
 #undef X
 }
 
+/* The array that is scratch space, or -1. */
+FO_INLINE int rule_scratch(int rule) {
+#define X(name) \
+    case FO_RULE_##name: return FO_STATE + name##_state_count - 1;
+    switch (rule) {
+        FO_PROPOSING_RULES(X)
+    default: return -1;
+    }
+#undef X
+}
+
 FO_INLINE void rule_prepare(int rule, rule_coefficients *c, const rule_options *o,
                             fo_progress *at) {
 #define X(name) \
@@ -51,11 +62,15 @@ FO_INLINE void rule_measure(int rule, const rule_coefficients *c, vec param, vec
                             rule_state *s, vec_sums *sums) {
 #define X(name) \
     case FO_RULE_##name: name##_measure(&c->name, param, grad, &s->name, sums); break;
+#define PROPOSE(name) \
+    case FO_RULE_##name: name##_propose(&c->name, grad, &s->name); break;
     switch (rule) {
         FO_MEASURING_RULES(X)
+        FO_PROPOSING_RULES(PROPOSE)
     case FO_RULE_norm: add_square(sums, grad); break;
     default: break;
     }
+#undef PROPOSE
 #undef X
 }
 

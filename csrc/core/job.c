@@ -1,4 +1,5 @@
 /* Plans a job, and runs its phases as tasks on a back end. */
+#include "core/matrices.h"
 #include "core/plan.h"
 #include "rules/list.h"
 
@@ -9,13 +10,14 @@ enum { TENSOR_COST = 64 };
 typedef struct {
     fo_plan plan;
     fo_segment segments[FO_LAYOUT_COUNT];
+    bool applies;
 } schedule;
 
 /* Byte offsets from the start of the tables. Only those before `uploaded` are filled by the host.
  */
 typedef struct {
     size_t tensors, chunk_starts, groups, axes, uploaded;
-    size_t coefficients, chunk_sums, tensor_sums, end;
+    size_t coefficients, chunk_sums, tensor_sums, factors, end;
     int32_t chunk_size;
 } memory_map;
 
@@ -29,14 +31,52 @@ static size_t starts_bytes(const fo_job *job) {
     return aligned(((size_t)job->tensor_count + 1) * sizeof(int64_t));
 }
 
+static size_t scratch_bytes(const fo_tensor *tensor, int64_t size) {
+    return aligned((size_t)size *
+                   (tensor->format[FO_PARAM] == FO_F64 ? sizeof(double) : sizeof(float)));
+}
+
+static size_t factor_bytes(const fo_job *job) {
+    size_t bytes = 0;
+    for (int32_t i = 0; fo_rules[job->rule]->factored && i < job->tensor_count; i++) {
+        const fo_tensor *tensor = &job->tensors[i];
+        if (!tensor->data[FO_ROW_MEANS]) continue;
+        const fo_matrices m = matrices_of(job->axes, tensor);
+        bytes += scratch_bytes(tensor, row_scratch_size(&m)) +
+                 scratch_bytes(tensor, column_scratch_size(&m));
+    }
+    return bytes;
+}
+
+/* Gives a factored tensor its factors as two more arrays, spread along its rows and its columns. */
+static char *attach_factors(fo_tensor *tensor, fo_axis *all_axes, char *scratch) {
+    const fo_matrices m = matrices_of(all_axes, tensor);
+    fo_axis *axes = all_axes + tensor->first_axis;
+    for (int array = FO_ROW_FACTORS; array <= FO_COLUMN_FACTORS; array++) {
+        const bool of_rows = array == FO_ROW_FACTORS;
+        tensor->data[array] = scratch;
+        tensor->format[array] = tensor->format[FO_PARAM] == FO_F64 ? FO_F64 : FO_F32;
+        tensor->arrays |= FO_BIT(array);
+        tensor->strided |= FO_BIT(array);
+        scratch += scratch_bytes(tensor, of_rows ? row_scratch_size(&m) : column_scratch_size(&m));
+        int64_t stride = 1;
+        for (int i = 0; i < tensor->axis_count; i++) {
+            const bool spread = i == (of_rows ? 0 : 1);
+            axes[i].stride[array] = spread ? 0 : stride;
+            stride *= spread ? 1 : axes[i].size;
+        }
+    }
+    return scratch;
+}
+
 static memory_map map_memory(const fo_job *job) {
     int64_t elements = 0;
     for (int32_t i = 0; i < job->tensor_count; i++) elements += job->tensors[i].size;
     const size_t tensors = (size_t)job->tensor_count;
     memory_map map = {.chunk_size = job->backend->chunk_size(elements)};
     const size_t most_chunks = (size_t)chunks_in(elements, map.chunk_size) + tensors;
-    const bool sums = fo_rules[job->rule]->measures || job->stages.max_grad_norm != 0 ||
-                      job->stages.skip_nonfinite;
+    const bool sums = fo_rules[job->rule]->kind != FO_ELEMENTWISE ||
+                      job->stages.max_grad_norm != 0 || job->stages.skip_nonfinite;
     map.chunk_starts = aligned(tensors * sizeof(fo_tensor));
     map.groups = map.chunk_starts + starts_bytes(job);
     map.axes = map.groups + aligned((size_t)job->group_count * sizeof(fo_group));
@@ -44,7 +84,8 @@ static memory_map map_memory(const fo_job *job) {
     map.coefficients = map.uploaded;
     map.chunk_sums = map.coefficients + tensors * FO_COEFFICIENT_BYTES;
     map.tensor_sums = map.chunk_sums + (sums ? most_chunks * sizeof(fo_sums) : 0);
-    map.end = map.tensor_sums + (sums ? tensors * sizeof(fo_sums) : 0);
+    map.factors = map.tensor_sums + (sums ? tensors * sizeof(fo_sums) : 0);
+    map.end = map.factors + factor_bytes(job);
     return map;
 }
 
@@ -63,7 +104,8 @@ static int layout_of(const fo_tensor *tensor, const fo_stages *stages) {
     if (staged || format == FO_F16 || !tensor->data[FO_GRAD]) return FO_LAYOUT_mixed;
     for (int array = FO_GRAD; array < FO_ACCUMULATOR; array++)
         if (tensor->data[array] && tensor->format[array] != format) return FO_LAYOUT_mixed;
-    return format == FO_F32 ? FO_LAYOUT_f32 : FO_LAYOUT_bf16;
+    if (format == FO_F32) return FO_LAYOUT_f32;
+    return tensor->data[FO_ROW_MEANS] ? FO_LAYOUT_mixed : FO_LAYOUT_bf16; /* factors are fp32 */
 }
 
 /* Fills the segments and gives the tensors in their order. `layouts` is scratch space. */
@@ -82,7 +124,7 @@ static const fo_tensor *sort_by_layout(const fo_job *job, fo_tensor *sorted, fo_
         next[layout] = first;
         first += segments[layout].tensor_count;
     }
-    if (in_order && !job->backend->upload) return job->tensors;
+    if (in_order && !job->backend->upload && !fo_rules[job->rule]->factored) return job->tensors;
     for (int32_t i = 0; i < job->tensor_count; i++) sorted[next[layouts[i]]++] = job->tensors[i];
     return sorted;
 }
@@ -112,10 +154,17 @@ fo_error fo_begin(const fo_job *job) {
     if (job->axis_count)
         memcpy(host + map.axes, job->axes, (size_t)job->axis_count * sizeof(fo_axis));
 
+    char *scratch = device + map.factors;
+    for (int32_t i = 0; map.end > map.factors && i < job->tensor_count; i++)
+        if (tensors[i].data[FO_ROW_MEANS])
+            scratch = attach_factors((fo_tensor *)(host + map.tensors) + i,
+                                     (fo_axis *)(host + map.axes), scratch);
+
     work->plan = (fo_plan){
         .tensors = job->backend->upload ? (const fo_tensor *)(device + map.tensors) : tensors,
         .chunk_starts = (const int64_t *)(device + map.chunk_starts),
         .cost_starts = cost_starts,
+        .applies = &work->applies,
         .groups = (const fo_group *)(device + map.groups),
         .axes = (const fo_axis *)(device + map.axes),
         .coefficients = device + map.coefficients,
@@ -137,7 +186,7 @@ static fo_error run(const fo_job *job, fo_task_kind kind, int rule) {
         return job->backend->run(&job->runtime, &work->plan, &task);
     for (int layout = 0; layout < FO_LAYOUT_COUNT; layout++) {
         task.segment = work->segments[layout];
-        const bool per_chunk = kind == FO_MEASURE || kind == FO_UPDATE;
+        const bool per_chunk = FO_BIT(kind) & FO_CHUNK_TASKS;
         if ((per_chunk ? task.segment.chunk_count : task.segment.tensor_count) == 0) continue;
         const fo_error error = job->backend->run(&job->runtime, &work->plan, &task);
         if (error) return error;
@@ -145,24 +194,35 @@ static fo_error run(const fo_job *job, fo_task_kind kind, int rule) {
     return NULL;
 }
 
-/* Leaves tensor_sums filled for a rule that measures. Shards of one tensor can be all-reduced
- * there. */
-static fo_error prepare(const fo_job *job, int rule) {
-    fo_error error = run(job, FO_PREPARE, rule);
-    if (error || (rule != FO_RULE_norm && !fo_rules[rule]->measures)) return error;
-    error = run(job, FO_MEASURE, rule);
-    return error ? error : run(job, FO_SUM_TENSORS, rule);
+/* Runs the tasks whose bits are set, in the order of their kinds. */
+static fo_error run_all(const fo_job *job, unsigned tasks, int rule) {
+    fo_error error = NULL;
+    for (; tasks && !error; tasks &= tasks - 1)
+        error = run(job, (fo_task_kind)__builtin_ctz(tasks), rule);
+    return error;
 }
 
 fo_error fo_measure_gradients(const fo_job *job, double *norm) {
     ((schedule *)job->host_memory)->plan.norm = norm;
-    const fo_error error = prepare(job, FO_RULE_norm);
-    return error ? error : run(job, FO_SUM_JOB, FO_RULE_norm);
+    return run_all(
+        job, FO_BIT(FO_PREPARE) | FO_BIT(FO_MEASURE) | FO_BIT(FO_SUM_TENSORS) | FO_BIT(FO_SUM_JOB),
+        FO_RULE_norm);
 }
 
-fo_error fo_prepare(const fo_job *job) { return prepare(job, job->rule); }
+/* This ends with tensor_sums filled. Shards of one tensor can be all-reduced there. */
+fo_error fo_prepare(const fo_job *job) {
+    const fo_rule *rule = fo_rules[job->rule];
+    ((schedule *)job->host_memory)->applies = job->backend->upload != NULL;
+    unsigned tasks = FO_BIT(FO_PREPARE);
+    if (rule->factored) tasks |= FO_FACTORING_TASKS;
+    if (rule->kind != FO_ELEMENTWISE) tasks |= FO_BIT(FO_MEASURE);
+    if (rule->kind == FO_MEASURING) tasks |= FO_BIT(FO_SUM_TENSORS);
+    return run_all(job, tasks, job->rule);
+}
+
+bool fo_may_apply_rule(const fo_job *job) { return ((const schedule *)job->host_memory)->applies; }
 
 fo_error fo_update(const fo_job *job) {
-    const fo_error error = fo_rules[job->rule]->measures ? run(job, FO_CONCLUDE, job->rule) : NULL;
-    return error ? error : run(job, FO_UPDATE, job->rule);
+    const bool concludes = fo_rules[job->rule]->kind == FO_MEASURING;
+    return run_all(job, (concludes ? FO_BIT(FO_CONCLUDE) : 0) | FO_BIT(FO_UPDATE), job->rule);
 }

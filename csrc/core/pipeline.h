@@ -53,11 +53,13 @@ FO_INLINE bool pass_knows(fo_pass pass, int array) {
 }
 
 FO_INLINE bool pass_reads(fo_pass pass, const coefficients *c, int array) {
+    if (pass.measuring && array == rule_scratch(pass.rule)) return false;
     return pass_knows(pass, array) &&
            ((FO_PLAIN && array < FO_STATE) || (c->reads & FO_BIT(array)));
 }
 
 FO_INLINE bool pass_writes(fo_pass pass, const coefficients *c, int array) {
+    if (array == rule_scratch(pass.rule)) return pass.measuring;
     if (pass.measuring || !pass_knows(pass, array)) return false;
     return FO_PLAIN && array < FO_STATE ? array == FO_PARAM : (c->writes & FO_BIT(array)) != 0;
 }
@@ -71,9 +73,9 @@ FO_INLINE int format_of(const uint8_t *formats, int array) {
 #if !FO_DOUBLE
 /* Parameters round to nearest, as in torch. State rounds stochastically, or slow averages freeze.
  */
-FO_INLINE vec_halves encode_array(const coefficients *c, int array, int format, vec x,
+FO_INLINE vec_halves encode_array(int rule, const coefficients *c, int array, int format, vec x,
                                   vec_bits phase) {
-    if (array < FO_STATE) return encode_nearest(format, x);
+    if (array < FO_STATE || array == rule_scratch(rule)) return encode_nearest(format, x);
     /* An odd multiple of a uniform seed is uniform, so each array gets noise of its own. */
     return encode_stochastic(format, x, phase + c->seed * (1U + 0x2545F492U * (unsigned)array));
 }

@@ -18,6 +18,8 @@ typedef struct {
     char *coefficients;
     fo_sums *chunk_sums, *tensor_sums;
     double *norm;
+    bool *applies; /* in host memory; a back end that prepares there says if any tensor takes the
+                      rule */
     fo_stages stages;
     int32_t tensor_count, chunk_size;
 } fo_plan;
@@ -31,6 +33,9 @@ typedef struct {
 
 typedef enum {
     FO_PREPARE,     /* per tensor: counters and options -> coefficients */
+    FO_SUM_SQUARES, /* per chunk, like the next two: the steps that factor a tensor */
+    FO_FINISH_ROWS,
+    FO_FINISH_COLUMNS,
     FO_MEASURE,     /* per chunk: arrays -> chunk_sums */
     FO_SUM_TENSORS, /* per tensor: chunk_sums -> tensor_sums */
     FO_SUM_JOB,     /* once: tensor_sums -> norm */
@@ -43,6 +48,10 @@ typedef struct {
     int32_t rule;
     fo_segment segment;
 } fo_task;
+
+#define FO_FACTORING_TASKS \
+    (FO_BIT(FO_SUM_SQUARES) | FO_BIT(FO_FINISH_ROWS) | FO_BIT(FO_FINISH_COLUMNS))
+#define FO_CHUNK_TASKS (FO_FACTORING_TASKS | FO_BIT(FO_MEASURE) | FO_BIT(FO_UPDATE))
 
 struct fo_backend {
     int32_t (*chunk_size)(int64_t total_elements);

@@ -5,7 +5,7 @@
 
 /* A tensor's single numbers, from FO_STEP on. Those that it lacks read as 0. */
 typedef struct {
-    double value[FO_OPERANDS - FO_ARRAYS];
+    double value[FO_COUNTERS_END - FO_ARRAYS];
 } counters;
 
 #define COUNTER(counts, operand) ((counts)->value[(operand) - FO_ARRAYS])
@@ -17,14 +17,14 @@ FO_INLINE double read_number(const void *address, int format) {
 FO_INLINE counters read_counters(const fo_tensor *tensor) {
     counters counts;
     FO_UNROLL
-    for (int i = FO_ARRAYS; i < FO_OPERANDS; i++)
+    for (int i = FO_ARRAYS; i < FO_COUNTERS_END; i++)
         COUNTER(&counts, i) = tensor->data[i] ? read_number(tensor->data[i], tensor->format[i]) : 0;
     return counts;
 }
 
 FO_INLINE void write_counters(const fo_tensor *tensor, const counters *counts) {
     FO_UNROLL
-    for (int i = FO_ARRAYS; i < FO_OPERANDS; i++) {
+    for (int i = FO_ARRAYS; i < FO_COUNTERS_END; i++) {
         if (!tensor->data[i]) continue;
         if (tensor->format[i] == FO_F64) *(double *)tensor->data[i] = COUNTER(counts, i);
         else *(float *)tensor->data[i] = (float)COUNTER(counts, i);
@@ -44,11 +44,25 @@ FO_INLINE rule_options read_rule_options(const fo_group *group) {
     return options;
 }
 
+FO_INLINE double format_epsilon(int format) {
+    if (format == FO_F32 || format == FO_F64) return format == FO_F32 ? 0x1p-23 : 0x1p-52;
+    return format == FO_BF16 ? 0x1p-7 : 0x1p-10;
+}
+
+FO_INLINE fo_form form_of(const fo_tensor *tensor) {
+    if (tensor->data[FO_ROW_MEANS]) return FO_MATRICES;
+    return tensor->data[FO_STATE] ? FO_VECTOR : FO_UNIT_MATRICES;
+}
+
 FO_INLINE fo_progress read_progress(const fo_tensor *tensor, const fo_group *group,
                                     const counters *counts) {
     fo_progress at;
     at.lr = read_option(group, FO_LR);
-    at.step = COUNTER(counts, FO_STEP);
+    at.step = tensor->data[FO_STEP] ? COUNTER(counts, FO_STEP) : read_option(group, FO_GIVEN_STEP);
+    at.param_epsilon = format_epsilon(tensor->format[FO_PARAM]);
+    at.form = form_of(tensor);
+    at.gradient_scale = 1;
+    at.idle = false;
     FO_UNROLL
     for (int i = 0; i < FO_MAX_SCALARS; i++) at.scalar[i] = COUNTER(counts, FO_SCALAR + i);
     at.single_precision = tensor->format[FO_SCALAR] != FO_F64;
@@ -89,19 +103,22 @@ FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const
     COUNTER(counts, FO_STEP) += 1;
     fo_progress at = read_progress(tensor, group, counts);
     const rule_options options = read_rule_options(group);
+    at.gradient_scale =
+        (read_option(group, FO_MAXIMIZE) != 0 ? -1 : 1) * clip_factor(&plan->stages) / calls;
     rule_prepare(rule, &c->rule, &options, &at);
     keep_scalars(counts, &at);
+    if (at.idle) return;
 
     const double decay = read_option(group, FO_WEIGHT_DECAY);
     const bool decoupled = read_option(group, FO_DECOUPLED_WEIGHT_DECAY) != 0;
     c->l2 = decoupled ? 0 : decay;
     c->shrink = decoupled ? 1 - at.lr * decay : 1;
-    c->scale = (read_option(group, FO_MAXIMIZE) != 0 ? -1 : 1) * clip_factor(&plan->stages) / calls;
+    c->scale = at.gradient_scale;
     c->limit = plan->stages.max_grad_value;
     c->seed = rounding_seed(at.step);
     c->actions |= FO_APPLY_RULE | (c->l2 != 0 ? FO_ADD_L2 : 0);
     c->reads |= tensor->arrays & ~FO_BIT(FO_AVERAGE);
-    c->writes |= tensor->arrays & (FO_BIT(FO_PARAM) | FO_STATE_BITS);
+    c->writes |= tensor->arrays & (FO_BIT(FO_PARAM) | (at.form == FO_MATRICES ? 0 : FO_STATE_BITS));
 }
 
 FO_INLINE void plan_average(coefficients *c, const fo_stages *stages, counters *counts) {
@@ -115,7 +132,8 @@ FO_INLINE void plan_average(coefficients *c, const fo_stages *stages, counters *
     }
 }
 
-/* Depends on nothing of the tensor but its group, its counters and which operands it has. */
+/* Depends on nothing of the tensor but its group, its counters, and its operands' presence and
+ * formats. */
 FO_INLINE void decide(int rule, coefficients *c, const fo_plan *plan, const fo_tensor *tensor,
                       counters *counts) {
     const fo_stages *stages = &plan->stages;

@@ -65,8 +65,7 @@ static fo_error run(const fo_cpu_kernels *kernels, const fo_runtime *runtime, co
         for (int32_t i = 0; i < (task->kind == FO_SUM_JOB ? 1 : plan->tensor_count); i++)
             store_sums(plan, task->kind, i, gather_sums(plan, task->kind, i, 0, 1));
         break;
-    case FO_MEASURE:
-    case FO_UPDATE: {
+    default: {
         const int64_t *starts = plan->cost_starts + segment->first_tensor;
         shared_task shared = {
             plan, task, kernels->run_chunks, starts[0], starts[segment->tensor_count], starts[0]};

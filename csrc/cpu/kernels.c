@@ -1,6 +1,6 @@
 /* The CPU kernels. Compiled once for each instruction set (FO_ISA) and layout (FO_LAYOUT). */
 #include "core/prepare.h"
-#include "cpu/loop.h"
+#include "cpu/squares.h"
 
 typedef void span_kernel(const coefficients *c, const fo_tensor *tensor, const fo_span *span,
                          fo_sums *total);
@@ -24,76 +24,66 @@ static span_kernel *const update_kernels[FO_RULE_COUNT] = {FO_RULES(X)};
 static span_kernel *const measure_kernels[] = {FO_MEASURES(X)};
 #undef X
 
-FO_INLINE fo_span span_of(const fo_tensor *tensor, int64_t begin, int64_t end) {
-    fo_span span = {.index = begin, .count = end - begin};
-    FO_UNROLL
-    for (int array = 0; array < FO_ARRAYS; array++)
-        if (tensor->data[array])
-            span.data[array] = (char *)tensor->data[array] +
-                               begin * format_bytes(format_of(tensor->format, array));
-    return span;
-}
-
 static fo_sums run_tiles(const fo_plan *plan, fo_pass pass, const coefficients *c,
                          const fo_tensor *tensor, int64_t begin, int64_t end) {
     span_kernel *const kernel = (pass.measuring ? measure_kernels : update_kernels)[pass.rule];
-    _Alignas(64) char tiles[FO_ARRAYS][FO_TILE * sizeof(real)];
+    fo_tiles tiles;
     fo_sums total = sums_zero();
     for (int64_t index = begin; index < end; index += FO_TILE) {
-        fo_span span = span_of(tensor, index, index + FO_TILE < end ? index + FO_TILE : end);
-        for (int array = 0; tensor->strided >> array; array++) {
-            if (!(tensor->strided & FO_BIT(array))) continue;
-            span.data[array] = tiles[array];
-            if (pass_reads(pass, c, array))
-                fo_gather(plan, tensor, array, index, span.count, tiles[array]);
-        }
+        const fo_span span = gathered_span(plan, pass, c, tensor, index,
+                                           index + FO_TILE < end ? index + FO_TILE : end, &tiles);
         kernel(c, tensor, &span, &total);
         for (int array = 0; tensor->strided >> array; array++)
             if ((tensor->strided & FO_BIT(array)) && pass_writes(pass, c, array))
-                fo_scatter(plan, tensor, array, index, span.count, tiles[array]);
+                fo_scatter(plan, tensor, array, index, span.count, tiles.of[array]);
     }
     return total;
 }
 
-static void run_chunks(const fo_plan *plan, const fo_task *task, int64_t begin, int64_t end) {
-    const fo_segment *segment = &task->segment;
+FO_INLINE void run_chunk(const fo_plan *plan, const fo_task *task, int32_t which, int64_t chunk) {
     const fo_pass pass = {task->rule, task->kind == FO_MEASURE};
-    const int32_t last = segment->first_tensor + segment->tensor_count;
+    const fo_tensor *tensor = &plan->tensors[which];
+    const coefficients *c = coefficients_of(plan, &task->segment, which);
+    const int64_t begin = chunk * plan->chunk_size;
+    const int64_t end =
+        begin + plan->chunk_size < tensor->size ? begin + plan->chunk_size : tensor->size;
+    if (task->kind == FO_UPDATE) {
+        if (!pass_runs(pass, c)) return;
+        const fo_span span = span_of(tensor, begin, end);
+        if (tensor->strided) run_tiles(plan, pass, c, tensor, begin, end);
+        else update_kernels[pass.rule](c, tensor, &span, NULL);
+    } else if (task->kind == FO_MEASURE) {
+        plan->chunk_sums[plan->chunk_starts[which] + chunk] =
+            pass_runs(pass, c) ? run_tiles(plan, pass, c, tensor, begin, end) : sums_zero();
+    } else if (needs_factors(c, tensor)) {
+        if (task->kind == FO_SUM_SQUARES) sum_squares(plan, c, which, chunk);
+        else finish_lines(task->kind, plan, c, which, chunk, 0, 1);
+    }
+}
+
+static void run_chunks(const fo_plan *plan, const fo_task *task, int64_t begin, int64_t end) {
+    const int32_t last = task->segment.first_tensor + task->segment.tensor_count;
     const int64_t size = plan->chunk_size;
-    for (int32_t i = find_tensor(plan->cost_starts, segment, begin);
+    for (int32_t i = find_tensor(plan->cost_starts, &task->segment, begin);
          i < last && plan->cost_starts[i] < end; i++) {
-        const fo_tensor *tensor = &plan->tensors[i];
-        const coefficients *c = coefficients_of(plan, segment, i);
         const int64_t start = plan->cost_starts[i];
         int64_t chunk = begin > start ? (begin - start + size - 1) / size : 0;
-        for (; chunk * size < tensor->size && start + chunk * size < end; chunk++) {
-            const int64_t from = chunk * size,
-                          to = from + size < tensor->size ? from + size : tensor->size;
-            if (pass.measuring) {
-                plan->chunk_sums[plan->chunk_starts[i] + chunk] =
-                    pass_runs(pass, c) ? run_tiles(plan, pass, c, tensor, from, to) : sums_zero();
-            } else if (!pass_runs(pass, c)) {
-                break;
-            } else if (tensor->strided) {
-                run_tiles(plan, pass, c, tensor, from, to);
-            } else {
-                const fo_span span = span_of(tensor, from, to);
-                update_kernels[pass.rule](c, tensor, &span, NULL);
-            }
-        }
+        for (; chunk * size < plan->tensors[i].size && start + chunk * size < end; chunk++)
+            run_chunk(plan, task, i, chunk);
     }
 }
 
 /* Whether `decide` treats the two alike, given equal counters. */
 FO_INLINE bool same_kind(const fo_tensor *a, const fo_tensor *b) {
     return a->group == b->group && a->arrays == b->arrays &&
-           a->format[FO_SCALAR] == b->format[FO_SCALAR];
+           a->format[FO_PARAM] == b->format[FO_PARAM] &&
+           a->format[FO_SCALAR] == b->format[FO_SCALAR] && form_of(a) == form_of(b);
 }
 
 FO_INLINE bool same_counts(const counters *a, const counters *b) {
     bool same = true;
     FO_UNROLL
-    for (int i = FO_ARRAYS; i < FO_OPERANDS; i++) same &= COUNTER(a, i) == COUNTER(b, i);
+    for (int i = FO_ARRAYS; i < FO_COUNTERS_END; i++) same &= COUNTER(a, i) == COUNTER(b, i);
     return same;
 }
 
@@ -110,6 +100,7 @@ static void prepare(const fo_plan *plan, const fo_task *task) {
             !same_counts(&counts, &before)) {
             before = after = counts;
             decide(task->rule, &c, plan, tensor, &after);
+            if (c.actions & FO_APPLY_RULE) *plan->applies = true;
         }
         commit(task->rule, plan, segment, i, &c, &after);
     }

@@ -74,11 +74,11 @@ FO_INLINE void advance(cursor *at) {
 #endif
 }
 
-FO_INLINE void store(const coefficients *c, const fo_span *span, int array, int format, cursor at,
-                     int lanes, vec x) {
+FO_INLINE void store(int rule, const coefficients *c, const fo_span *span, int array, int format,
+                     cursor at, int lanes, vec x) {
 #if !FO_DOUBLE
     if (format != FO_F32) {
-        const vec_halves stored = encode_array(c, array, format, x, at.phase);
+        const vec_halves stored = encode_array(rule, c, array, format, x, at.phase);
         write_lanes(span->data[array] + at.offset * 2, &stored, sizeof stored, lanes);
         return;
     }
@@ -86,19 +86,24 @@ FO_INLINE void store(const coefficients *c, const fo_span *span, int array, int 
     write_lanes(span->data[array] + at.offset * (int64_t)sizeof(real), &x, sizeof x, lanes);
 }
 
-FO_INLINE void run_lanes(fo_pass pass, const coefficients *c, const uint8_t *formats,
-                         const fo_span *span, cursor at, int lanes, vec_sums *sums) {
-    vec values[FO_ARRAYS];
+FO_INLINE void load_lanes(fo_pass pass, const coefficients *c, const uint8_t *formats,
+                          const fo_span *span, int64_t offset, int lanes, vec *values) {
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
         values[array] = pass_reads(pass, c, array)
-                            ? load(span->data[array], format_of(formats, array), at.offset, lanes)
+                            ? load(span->data[array], format_of(formats, array), offset, lanes)
                             : vec_splat(0);
+}
+
+FO_INLINE void run_lanes(fo_pass pass, const coefficients *c, const uint8_t *formats,
+                         const fo_span *span, cursor at, int lanes, vec_sums *sums) {
+    vec values[FO_ARRAYS];
+    load_lanes(pass, c, formats, span, at.offset, lanes, values);
     run_pipeline(pass, c, format_of(formats, FO_PARAM), values, sums);
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
         if (pass_writes(pass, c, array))
-            store(c, span, array, format_of(formats, array), at, lanes, values[array]);
+            store(pass.rule, c, span, array, format_of(formats, array), at, lanes, values[array]);
 }
 
 /* A measuring pass takes a tile at most. */
@@ -122,4 +127,32 @@ FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tenso
         if (pass.measuring) sums = vec_sums_select(vec_iota() < (real)lanes, tail, sums);
     }
     if (pass.measuring) sums_add(total, vec_sums_total(sums));
+}
+
+FO_INLINE fo_span span_of(const fo_tensor *tensor, int64_t begin, int64_t end) {
+    fo_span span = {.index = begin, .count = end - begin};
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++)
+        if (tensor->data[array] && !(tensor->strided & FO_BIT(array)))
+            span.data[array] = (char *)tensor->data[array] +
+                               begin * format_bytes(format_of(tensor->format, array));
+    return span;
+}
+
+typedef struct {
+    _Alignas(64) char of[FO_ARRAYS][FO_TILE * sizeof(real)];
+} fo_tiles;
+
+/* A span of a tile at most, in which tiles stand in for strided arrays. */
+FO_INLINE fo_span gathered_span(const fo_plan *plan, fo_pass pass, const coefficients *c,
+                                const fo_tensor *tensor, int64_t begin, int64_t end,
+                                fo_tiles *tiles) {
+    fo_span span = span_of(tensor, begin, end);
+    for (int array = 0; tensor->strided >> array; array++) {
+        if (!(tensor->strided & FO_BIT(array))) continue;
+        span.data[array] = tiles->of[array];
+        if (pass_reads(pass, c, array))
+            fo_gather(plan, tensor, array, begin, span.count, tiles->of[array]);
+    }
+    return span;
 }

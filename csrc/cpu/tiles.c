@@ -8,6 +8,12 @@ FO_INLINE void copy_run(char *tile, char *array, int64_t stride, int64_t count, 
         memcpy(gathering ? tile : array, gathering ? array : tile, (size_t)(count * bytes));
         return;
     }
+    if (stride == 0 && gathering) {
+        char value[sizeof(double)];
+        memcpy(value, array, (size_t)bytes);
+        for (int64_t i = 0; i < count; i++) memcpy(tile + i * bytes, value, (size_t)bytes);
+        return;
+    }
     for (int64_t i = 0; i < count; i++) {
         char *dense = tile + i * bytes, *strided = array + i * stride * bytes;
         memcpy(gathering ? dense : strided, gathering ? strided : dense, (size_t)bytes);

@@ -1,5 +1,6 @@
 /* Launches thread.h. Compiled once for each layout. */
 #include "cuda/device.cuh"
+#include "cuda/squares.h"
 #include "cuda/thread.h"
 
 namespace FO_JOIN(fo, FO_LAYOUT) {
@@ -18,10 +19,16 @@ __global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_BLOCKS) void chunk_kerne
     }
 }
 
-__global__
-__launch_bounds__(FO_BLOCK_THREADS) void tensor_kernel(const __grid_constant__ fo_plan plan,
-                                                       const __grid_constant__ fo_task task) {
+__global__ __launch_bounds__(FO_BLOCK_THREADS,
+                             1) void tensor_kernel(const __grid_constant__ fo_plan plan,
+                                                   const __grid_constant__ fo_task task) {
     tensor_thread(&plan, &task, blockIdx.x, threadIdx.x);
+}
+
+__global__
+__launch_bounds__(FO_BLOCK_THREADS) void factor_kernel(const __grid_constant__ fo_plan plan,
+                                                       const __grid_constant__ fo_task task) {
+    factor_thread(&plan, &task, blockIdx.x, threadIdx.x);
 }
 
 }
@@ -36,5 +43,6 @@ fo_error FO_JOIN(fo_launch, FO_LAYOUT)(fo_grid grid, const fo_plan *plan, const 
         return launch(chunk_kernel<FO_RULE_##name, true>, grid, *plan, task->segment);
     FO_RULES(UPDATE)
     FO_MEASURES(MEASURE)
-    return launch(tensor_kernel, grid, *plan, *task);
+    return launch(FO_BIT(task->kind) & FO_FACTORING_TASKS ? factor_kernel : tensor_kernel, grid,
+                  *plan, *task);
 }

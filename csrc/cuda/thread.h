@@ -1,6 +1,7 @@
 /* One CUDA thread's work, in plain C. Compiled once for each layout. */
 #pragma once
 
+#include "core/elements.h"
 #include "core/prepare.h"
 #include "cuda/launch.h"
 
@@ -64,7 +65,7 @@ FO_INLINE void unpack(const bundle *stored, int format, vec *lanes) {
 #endif
 }
 
-FO_INLINE bundle pack(const coefficients *c, int array, int format, int64_t index,
+FO_INLINE bundle pack(int rule, const coefficients *c, int array, int format, int64_t index,
                       const vec *lanes) {
     bundle stored = {{{{0}}}};
     if (format_bytes(format) == sizeof(vec)) {
@@ -78,7 +79,8 @@ FO_INLINE bundle pack(const coefficients *c, int array, int format, int64_t inde
         FO_UNROLL
         for (int lane = 0; lane < WIDTH; lane++)
             stored.packet[0].word[lane / 2] |=
-                (uint32_t)encode_array(c, array, known, lanes[lane], noise_phase(index + lane))
+                (uint32_t)encode_array(rule, c, array, known, lanes[lane],
+                                       noise_phase(index + lane))
                 << (lane % 2 * 16);
     }
 #endif
@@ -112,60 +114,24 @@ FO_INLINE void run_bundles(fo_pass pass, const coefficients *c, const fo_tensor 
     for (int array = 0; array < FO_ARRAYS; array++) {
         if (!pass_writes(pass, c, array)) continue;
         const int format = format_of(tensor->format, array);
-        const bundle packed = pack(c, array, format, index, lanes[array]);
+        const bundle packed = pack(pass.rule, c, array, format, index, lanes[array]);
         store_bundle(tensor->data[array], format, index, &packed);
     }
-}
-
-FO_INLINE vec load_element(const void *data, int format, int64_t offset) {
-#if !FO_DOUBLE
-    if (format != FO_F32) return decode_half(format, ((const vec_halves *)data)[offset]);
-#endif
-    return ((const vec *)data)[offset];
-}
-
-FO_INLINE void store_element(const coefficients *c, const fo_tensor *tensor, int array,
-                             int64_t offset, int64_t index, vec x) {
-#if !FO_DOUBLE
-    const int format = format_of(tensor->format, array);
-    if (format != FO_F32) {
-        ((vec_halves *)tensor->data[array])[offset] =
-            encode_array(c, array, format, x, noise_phase(index));
-        return;
-    }
-#endif
-    ((vec *)tensor->data[array])[offset] = x;
 }
 
 /* For tails, and for tensors that are strided or not aligned to a packet. */
 FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *plan,
                            const fo_tensor *tensor, int64_t index, vec_sums *sums) {
     int64_t offsets[FO_ARRAYS];
-    FO_UNROLL
-    for (int array = 0; array < FO_ARRAYS; array++)
-        offsets[array] = tensor->strided & FO_BIT(array) ? 0 : index;
-    int64_t rest = index;
-    FO_NO_UNROLL
-    for (int i = 0; tensor->strided && i < tensor->axis_count; i++) {
-        const fo_axis *axis = &plan->axes[tensor->first_axis + i];
-        const int64_t position = rest % axis->size;
-        rest /= axis->size;
-        FO_UNROLL
-        for (int array = 0; array < FO_ARRAYS; array++)
-            if (tensor->strided & FO_BIT(array)) offsets[array] += position * axis->stride[array];
-    }
     vec values[FO_ARRAYS];
-    FO_UNROLL
-    for (int array = 0; array < FO_ARRAYS; array++)
-        values[array] = pass_reads(pass, c, array)
-                            ? load_element(tensor->data[array], format_of(tensor->format, array),
-                                           offsets[array])
-                            : 0;
+    find_offsets(plan, tensor, index, offsets);
+    load_elements(pass, c, tensor, offsets, values);
     run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), values, sums);
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
         if (pass_writes(pass, c, array))
-            store_element(c, tensor, array, offsets[array], index, values[array]);
+            store_element(pass.rule, c, array, tensor->data[array],
+                          format_of(tensor->format, array), offsets[array], index, values[array]);
 }
 
 FO_INLINE bool moves_in_packets(fo_pass pass, const fo_tensor *tensor) {

@@ -9,10 +9,12 @@
 
 #ifdef __CUDACC__
 #define FO_INLINE static __device__ __forceinline__
+#define FO_COLD static __device__ __noinline__ __attribute__((unused))
 #define FO_UNROLL _Pragma("unroll")
 #define FO_NO_UNROLL _Pragma("unroll 1")
 #else
 #define FO_INLINE static inline __attribute__((always_inline))
+#define FO_COLD static __attribute__((noinline, cold, unused))
 #define FO_UNROLL _Pragma("GCC unroll 16")
 #define FO_NO_UNROLL
 #endif

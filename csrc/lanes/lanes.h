@@ -43,3 +43,15 @@ FO_INLINE vec vec_clamp(vec x, real low, real high) {
 FO_INLINE vec vec_sign(vec x) {
     return vec_select(x > 0, vec_splat(1), vec_select(x < 0, vec_splat(-1), vec_splat(0)));
 }
+
+/* Lane by lane through the maths library: slow, and the one operation whose last bit may differ
+ * between machines. */
+FO_COLD vec vec_pow(vec base, real exponent) {
+    real lanes[FO_LANES];
+    memcpy(lanes, &base, sizeof lanes);
+    for (int lane = 0; lane < FO_LANES; lane++)
+        lanes[lane] = FO_DOUBLE ? (real)pow(lanes[lane], exponent)
+                                : powf((float)lanes[lane], (float)exponent);
+    memcpy(&base, lanes, sizeof lanes);
+    return base;
+}

@@ -1,6 +1,7 @@
 /* The one list of rules. Descriptors, kernels and dispatch on every back end come from it. */
 #pragma once
 
+#include "fused_optim/fused_optim.h"
 #include "lanes/compiler.h"
 
 // clang-format off
@@ -8,31 +9,58 @@
     X(sgd) \
     X(adam) \
     X(adagrad) \
-    X(rmsprop)
+    X(rmsprop) \
+    X(adadelta) \
+    X(adamax) \
+    X(nadam) \
+    X(radam) \
+    X(rprop) \
+    X(asgd) \
+    X(lion) \
+    X(ftrl) \
+    X(scale)
 
-/* Those with a measure and a conclude. */
-#define FO_MEASURING_RULES(X)
+#define FO_MEASURING_RULES(X) \
+    X(lamb) \
+    X(novograd) \
+    X(adafactor)
+
+#define FO_PROPOSING_RULES(X) \
+    X(muon)
+
+#define FO_RULES(X) FO_ELEMENTWISE_RULES(X) FO_MEASURING_RULES(X) FO_PROPOSING_RULES(X)
+/* All that have a pass before the update. The gradients' norm is taken as if for one more rule. */
+#define FO_MEASURES(X) FO_MEASURING_RULES(X) FO_PROPOSING_RULES(X) X(norm)
 // clang-format on
-
-#define FO_RULES(X) FO_ELEMENTWISE_RULES(X) FO_MEASURING_RULES(X)
-/* Everything with a measure. The norm of the gradients is taken as if for one more rule. */
-#define FO_MEASURES(X)    \
-    FO_MEASURING_RULES(X) \
-    X(norm)
 
 #define X(rule) FO_RULE_##rule,
 enum { FO_RULES(X) FO_RULE_COUNT, FO_RULE_norm = FO_RULE_COUNT };
 #undef X
 
-#define X(rule) rule##_measures = 0,
-enum { FO_ELEMENTWISE_RULES(X) };
-#undef X
-#define X(rule) rule##_measures = 1,
-enum { FO_MEASURES(X) };
-#undef X
+#define ELEMENTWISE(rule) rule##_kind = FO_ELEMENTWISE,
+#define MEASURING(rule) rule##_kind = FO_MEASURING,
+#define PROPOSING(rule) rule##_kind = FO_PROPOSING,
+enum {
+    FO_ELEMENTWISE_RULES(ELEMENTWISE) FO_MEASURING_RULES(MEASURING) FO_PROPOSING_RULES(PROPOSING)
+};
+#undef ELEMENTWISE
+#undef MEASURING
+#undef PROPOSING
 
+#include "rules/adadelta.h"
+#include "rules/adafactor.h"
 #include "rules/adagrad.h"
 #include "rules/adam.h"
-
+#include "rules/adamax.h"
+#include "rules/asgd.h"
+#include "rules/ftrl.h"
+#include "rules/lamb.h"
+#include "rules/lion.h"
+#include "rules/muon.h"
+#include "rules/nadam.h"
+#include "rules/novograd.h"
+#include "rules/radam.h"
 #include "rules/rmsprop.h"
+#include "rules/rprop.h"
+#include "rules/scale.h"
 #include "rules/sgd.h"

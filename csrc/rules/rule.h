@@ -11,18 +11,29 @@
  * A rule that needs sums over a whole tensor also declares
  *
  *     name_measure             adds one `vec` of elements to the sums, and changes nothing
- *     name_conclude            the finished sums -> coefficients, once per tensor */
+ *     name_conclude            the finished sums -> coefficients, once per tensor
+ *
+ * and one that hands a whole tensor to its caller between two passes declares
+ *
+ *     name_propose             fills its last state, and changes nothing else */
 #pragma once
 
 #include "fused_optim/fused_optim.h"
 #include "rules/sums.h"
+
+/* How a factored rule keeps a tensor's second moment. */
+typedef enum { FO_VECTOR, FO_UNIT_MATRICES, FO_MATRICES } fo_form;
 
 /* Where one tensor stands in its training. */
 typedef struct {
     double lr;
     double step;                   /* counts this update: 1 for the first */
     double scalar[FO_MAX_SCALARS]; /* stored again after prepare and conclude */
-    bool single_precision;         /* of the stored scalars */
+    double param_epsilon;          /* of the parameter's format */
+    double gradient_scale;         /* what the stages multiply the gradient by */
+    fo_form form;
+    bool idle;             /* prepare may set this, if the update would change nothing */
+    bool single_precision; /* of the stored scalars */
 } fo_progress;
 
 /* Torch computes with its scalars as they are stored, usually in fp32. */
@@ -77,7 +88,7 @@ FO_INLINE vec decayed_square(fo_decay decay, vec average, vec sample) {
     static const fo_rule rule##_rule = {.name = #rule,                  \
                                         .options = rule##_option_names, \
                                         .states = rule##_state_names,   \
-                                        .measures = rule##_measures,    \
+                                        .kind = rule##_kind,            \
                                         __VA_ARGS__}
 #else
 #define FO_NAMES(variable, ...)

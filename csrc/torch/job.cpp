@@ -7,6 +7,7 @@
 #include <c10/core/GradMode.h>
 
 #include "torch/devices.h"
+#include "torch/muon.h"
 
 namespace fused_optim {
 namespace {
@@ -37,7 +38,9 @@ template <typename Phase> void Job::run(Phase phase) {
 }
 
 Job::Job(const Settings &settings, const Table &table) : device_(table.device) {
-    if (!settings.device_options.empty()) groups_ = settings.groups;
+    if (!settings.device_options.empty() || !table.overrides.empty()) groups_ = settings.groups;
+    for (const auto &[option, value] : table.overrides)
+        groups_[table.tensors[0].group].value[option] = value;
     for (const auto &[group, option, tensor] : settings.device_options) {
         const bool single = tensor->scalar_type() == at::kFloat;
         groups_[group].source[option] = on_device(*tensor, single ? at::kFloat : at::kDouble);
@@ -98,7 +101,9 @@ void Job::use_norm(const at::Tensor &norm, const at::Tensor &report_to) {
         job_.stages.last_grad_norm = report_to.mutable_data_ptr<double>();
 }
 
-void run_jobs(const Settings &settings, c10::ArrayRef<const Table *> tables) {
+void run_jobs(const Settings &settings, c10::ArrayRef<Table *> tables,
+              c10::function_ref<void()> committed) {
+    const Orthogonaliser orthogonaliser(settings, tables);
     std::vector<Job> jobs;
     jobs.reserve(tables.size());
     for (const Table *table : tables) jobs.emplace_back(settings, *table);
@@ -109,9 +114,11 @@ void run_jobs(const Settings &settings, c10::ArrayRef<const Table *> tables) {
         const at::Tensor norm = combined_norm(std::move(norms));
         for (Job &job : jobs) job.use_norm(norm, settings.grad_norm);
     }
-    for (Job &job : jobs) {
-        job.prepare();
-        job.update();
+    committed();
+    for (size_t i = 0; i < jobs.size(); i++) {
+        jobs[i].prepare();
+        if (tables[i]->batch && jobs[i].may_apply_rule()) orthogonaliser.run(*tables[i]);
+        jobs[i].update();
     }
 }
 

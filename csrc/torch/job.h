@@ -1,6 +1,8 @@
 // One device's share of a step: owns the memory that the C API asks for, and runs its phases.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "torch/step.h"
 #include "torch/table.h"
 
@@ -31,6 +33,9 @@ class Job {
     void use_norm(const at::Tensor &norm, const at::Tensor &report_to);
     void prepare() { run(fo_prepare); }
     void update() { run(fo_update); }
+    // After prepare(): false if it is known, without waiting for a GPU, that the rule is not
+    // applied.
+    bool may_apply_rule() const { return fo_may_apply_rule(&job_); }
 
   private:
     template <typename Phase> void run(Phase phase);
@@ -38,12 +43,13 @@ class Job {
 
     c10::Device device_;
     fo_job job_{};
-    std::vector<fo_group> groups_; // only if some options are read on the device
+    std::vector<fo_group> groups_; // only if they differ from those of the settings
     std::unique_ptr<std::max_align_t[]> host_memory_;
     std::vector<at::Tensor> kept_;
 };
 
-// Runs a whole step on tables that have been checked.
-void run_jobs(const Settings &settings, c10::ArrayRef<const Table *> tables);
+// Runs a whole step on tables that have been checked. `committed` is called before the first write.
+void run_jobs(const Settings &settings, c10::ArrayRef<Table *> tables,
+              c10::function_ref<void()> committed);
 
 } // namespace fused_optim

@@ -59,7 +59,7 @@ py::dict describe_rule(std::string_view name) {
     const Rule &rule = Rule::named(name);
     const auto keys = [&](unsigned operands) {
         std::vector<std::string> found;
-        for (int operand = FO_STATE; operand < FO_OPERANDS; operand++)
+        for (int operand = FO_STATE; operand < FO_COUNTERS_END; operand++)
             if ((operands & bit(operand)) && !rule.keys[operand].empty())
                 found.push_back(rule.keys[operand]);
         return found;
@@ -106,6 +106,7 @@ PYBIND11_MODULE(_C, module) {
     module.def("supported_isas", supported_isas);
     module.def("select_isa", select_isa);
     module.def("load_cuda_on_host", load_cuda_on_host);
+    module.attr("stage_names") = std::vector<std::string>(stage_names.begin(), stage_names.end());
     module.attr("torch_version") = FO_TORCH_VERSION;
     module.attr("cuda_architectures") = FO_CUDA_ARCHITECTURES;
 }

@@ -93,7 +93,8 @@ const at::Tensor *Describer::readable(const at::Tensor &tensor, int operand,
                 .plain;
 }
 
-void Describer::check_array(const at::Tensor &tensor, int operand, const at::Tensor &param) const {
+void Describer::check_array(const at::Tensor &tensor, int operand, const at::Tensor &param,
+                            at::IntArrayRef shape) const {
     if (format_of(tensor.scalar_type()) == NO_FORMAT)
         fail(operand, "has dtype ", tensor.dtype(),
              ", but must be float32, float64, bfloat16, float16 or complex");
@@ -102,9 +103,13 @@ void Describer::check_array(const at::Tensor &tensor, int operand, const at::Ten
         (tensor.is_complex() != param.is_complex() || !same_precision_class(tensor, param)))
         fail(operand, "has dtype ", tensor.dtype(), ", which does not go with the parameter's ",
              param.dtype());
-    if (!equal(tensor.sizes(), param.sizes()))
-        fail(operand, "has shape ", tensor.sizes(), ", but the parameter has shape ",
-             param.sizes());
+    if (!equal(tensor.sizes(), shape))
+        fail(operand, "has shape ", tensor.sizes(), ", but the parameter needs ", shape);
+}
+
+void Describer::check_device(const at::Tensor &tensor, int operand, const Table &table) const {
+    if (tensor.device() != table.device)
+        fail(operand, "is on ", tensor.device(), ", but the parameter is on ", table.device);
 }
 
 void Describer::check_number(const at::Tensor &tensor, int operand) const {
@@ -138,12 +143,37 @@ void *Describer::address(const at::Tensor &tensor, int operand, int64_t span) {
     return data;
 }
 
-// Elements are numbered in the order of the parameter's memory.
+// Takes a factored rule's row and column states out of `operands`, unless they are plain arrays.
+void Describer::add_means(Operands &operands, fo_tensor &entry, const Table &table) {
+    const at::Tensor &param = *operands.tensor[FO_PARAM];
+    if (param.size(-1) == 1 && param.size(-2) == 1) return;
+    for (int which = 0; which < 2; which++) {
+        const int operand = FO_ROW_MEANS + which;
+        const at::Tensor *means = readable(*operands.tensor[FO_STATE + 1 + which], operand, param);
+        operands.present &= ~bit(FO_STATE + 1 + which);
+        at::DimVector shape(param.sizes());
+        shape[shape.size() - 1 - which] = 1;
+        check_device(*means, operand, table);
+        check_array(*means, operand, param, shape);
+        if (!means->is_contiguous())
+            means = &stand_ins_
+                         .emplace_back(StandIn{*operands.tensor[FO_STATE + 1 + which],
+                                               means->detach().contiguous(), true})
+                         .plain;
+        if (param.numel() == 0) continue;
+        entry.format[operand] = format_of(means->scalar_type());
+        entry.data[operand] = address(*means, operand, means->numel());
+    }
+}
+
+// Elements are numbered in the order of the parameter's memory, or row by row if it is factored.
 void Describer::add_axes(const Operands &operands, fo_tensor &entry, Table &table) const {
     const at::Tensor &param = *operands.tensor[FO_PARAM];
     c10::SmallVector<int64_t, 8> order(param.dim());
     std::iota(order.rbegin(), order.rend(), 0);
-    std::ranges::stable_sort(order, {}, [&](int64_t dim) { return param.stride(dim); });
+    const bool factored = entry.data[FO_ROW_MEANS];
+    if (!factored)
+        std::ranges::stable_sort(order, {}, [&](int64_t dim) { return param.stride(dim); });
 
     const size_t first = table.axes.size();
     const int64_t parts = param.is_complex() ? 2 : 1;
@@ -152,9 +182,11 @@ void Describer::add_axes(const Operands &operands, fo_tensor &entry, Table &tabl
         for (int array = 0; array < FO_ARRAYS; array++)
             if (operands.present & bit(array))
                 axis.stride[array] = stride_of(*operands.tensor[array]);
-        if (size > 1) append_axis(table.axes, first, axis);
+        const size_t kept_apart = first + (factored ? 2 : 0);
+        if (table.axes.size() < kept_apart) table.axes.push_back(axis);
+        else if (size > 1) append_axis(table.axes, kept_apart, axis);
     };
-    add(parts, [](const at::Tensor &) { return 1; });
+    if (param.is_complex()) add(parts, [](const at::Tensor &) { return 1; });
     for (const int64_t dim : order)
         add(param.size(dim), [&](const at::Tensor &tensor) { return tensor.stride(dim) * parts; });
     entry.first_axis = static_cast<int32_t>(first);
@@ -168,16 +200,19 @@ void Describer::add_axes(const Operands &operands, fo_tensor &entry, Table &tabl
     const at::Tensor *&param = operands.tensor[FO_PARAM];
     if (!is_plain(*param)) param = readable(*param, FO_PARAM, *param);
     const int format = format_of(param->scalar_type());
-    if (format == NO_FORMAT) check_array(*param, FO_PARAM, *param);
+    if (format == NO_FORMAT) check_array(*param, FO_PARAM, *param, {});
+    if ((rule_.factored || rule_.proposes) && param->is_complex())
+        fail(FO_PARAM, "is complex, which this optimizer does not support");
     const caffe2::TypeMeta dtype = param->dtype();
     const at::IntArrayRef shape = param->sizes();
     const int64_t elements = param->numel();
-    const bool contiguous = param->is_contiguous();
 
     fo_tensor &entry = table.tensors.emplace_back();
     table.positions.push_back(index);
     entry.size = param->is_complex() ? 2 * elements : elements;
     entry.group = group;
+    if (rule_.factored && (operands.present & bit(FO_STATE + 1))) add_means(operands, entry, table);
+    const bool factored = entry.data[FO_ROW_MEANS], contiguous = factored || param->is_contiguous();
     entry.arrays = operands.present & (bit(FO_ARRAYS) - 1);
     for (unsigned rest = operands.present; rest; rest &= rest - 1) {
         const int operand = std::countr_zero(rest);
@@ -187,10 +222,9 @@ void Describer::add_axes(const Operands &operands, fo_tensor &entry, Table &tabl
             is_plain(*tensor) &&
             (!is_array || (tensor->dtype() == dtype && equal(tensor->sizes(), shape)));
         if (!ordinary) tensor = readable(*tensor, operand, *param);
-        if (tensor->device() != table.device)
-            fail(operand, "is on ", tensor->device(), ", but the parameter is on ", table.device);
+        check_device(*tensor, operand, table);
         if (!is_array) check_number(*tensor, operand);
-        else if (!ordinary) check_array(*tensor, operand, *param);
+        else if (!ordinary) check_array(*tensor, operand, *param, shape);
         int64_t span = is_array ? elements : 1;
         if (is_array && elements > 0 &&
             !(contiguous ? tensor->is_contiguous() : dense_like(*tensor, *param))) {
@@ -200,7 +234,7 @@ void Describer::add_axes(const Operands &operands, fo_tensor &entry, Table &tabl
         entry.format[operand] = is_array && ordinary ? format : format_of(tensor->scalar_type());
         entry.data[operand] = address(*tensor, operand, span);
     }
-    if (entry.strided) {
+    if (entry.strided || factored) {
         add_axes(operands, entry, table);
         overlap_.note_strides();
     }

@@ -25,7 +25,7 @@ class Describer {
     // Appends params[index] to a table. Stand-ins take their places in `operands`.
     void add(size_t index, int32_t group, Operands &operands, Table &table);
     // The checks that need every parameter.
-    void check_overlap(c10::ArrayRef<const Table *> tables) const { overlap_.check(tables); }
+    void check_overlap(c10::ArrayRef<Table *> tables) const { overlap_.check(tables); }
     void bump_versions() const;
     // Call once the kernels have run or are queued.
     void write_back() const;
@@ -34,10 +34,12 @@ class Describer {
     [[gnu::noinline]] const at::Tensor *readable(const at::Tensor &tensor, int operand,
                                                  const at::Tensor &param);
     [[gnu::noinline]] void check_array(const at::Tensor &tensor, int operand,
-                                       const at::Tensor &param) const;
+                                       const at::Tensor &param, at::IntArrayRef shape) const;
     void check_number(const at::Tensor &tensor, int operand) const;
     void *address(const at::Tensor &tensor, int operand, int64_t span);
     [[gnu::noinline]] void add_axes(const Operands &operands, fo_tensor &entry, Table &table) const;
+    [[gnu::noinline]] void add_means(Operands &operands, fo_tensor &entry, const Table &table);
+    void check_device(const at::Tensor &tensor, int operand, const Table &table) const;
     template <typename... Parts>
     [[noreturn, gnu::noinline, gnu::cold]] void fail(int operand, const Parts &...parts) const {
         throw ParameterError(index_, c10::str(operand_name(rule_, operand), " ", parts...));

@@ -22,10 +22,13 @@ struct Extent {
 
 struct Axis {
     int64_t size, bytes;
+    bool operator==(const Axis &) const = default;
 };
 
 c10::SmallVector<Axis, 6> axes_of(const Table &table, const fo_tensor &entry, int operand) {
     const int64_t item = element_bytes(entry.format[operand]);
+    if (operand >= FO_ROW_MEANS)
+        return {{entry.size / table.axes[entry.first_axis + operand - FO_ROW_MEANS].size, item}};
     if (operand >= FO_ARRAYS) return {};
     if (!(entry.strided & bit(operand))) return {{entry.size, item}};
     c10::SmallVector<Axis, 6> axes;
@@ -48,14 +51,22 @@ int64_t reach(const Extent &extent, int64_t period) {
     return bytes;
 }
 
+// Each element is read before it is written, so a parameter may be its own gradient.
+bool is_own_gradient(const Table &table, const fo_tensor &entry) {
+    return entry.data[FO_GRAD] == entry.data[FO_PARAM] &&
+           entry.format[FO_GRAD] == entry.format[FO_PARAM] &&
+           (!entry.strided || axes_of(table, entry, FO_GRAD) == axes_of(table, entry, FO_PARAM));
+}
+
 template <typename Visit>
-void for_each_extent(c10::ArrayRef<const Table *> tables, unsigned operands, Visit visit) {
+void for_each_extent(c10::ArrayRef<Table *> tables, unsigned operands, Visit visit) {
     for (const Table *table : tables) {
         for (uint32_t i = 0; i < table->tensors.size(); i++) {
             const fo_tensor &entry = table->tensors[i];
             for (unsigned rest = operands & (bit(FO_OPERANDS) - 1); rest; rest &= rest - 1) {
                 const int operand = __builtin_ctz(rest);
                 if (!entry.data[operand] || (operand < FO_ARRAYS && entry.size == 0)) continue;
+                if (operand == FO_GRAD && is_own_gradient(*table, entry)) continue;
                 Extent extent{reinterpret_cast<uintptr_t>(entry.data[operand]), 0, table, i,
                               operand};
                 const bool dense = operand < FO_ARRAYS && !entry.strided;
@@ -85,18 +96,8 @@ bool interleaved(const Extent &a, const Extent &b) {
     return false;
 }
 
-// Each element is read before it is written, so a parameter may be its own gradient.
-bool is_own_gradient(const Extent &param, const Extent &grad) {
-    const auto same = [](const Axis &x, const Axis &y) {
-        return x.size == y.size && x.bytes == y.bytes;
-    };
-    return param.position() == grad.position() && param.operand == FO_PARAM &&
-           grad.operand == FO_GRAD && param.begin == grad.begin && param.end == grad.end &&
-           std::ranges::equal(axes_of(param), axes_of(grad), same);
-}
-
 void check_pair(const Rule &rule, const Extent &a, const Extent &b) {
-    if (a.end <= b.begin || b.end <= a.begin || is_own_gradient(a, b) || interleaved(a, b)) return;
+    if (a.end <= b.begin || b.end <= a.begin || interleaved(a, b)) return;
     if (a.operand == FO_PARAM && b.operand == FO_PARAM)
         throw ParameterError(std::max(a.position(), b.position()),
                              "list each weight once: it overlaps in memory with ",
@@ -138,7 +139,7 @@ constexpr size_t REMEMBERED = 8;
 
 } // namespace
 
-void OverlapCheck::check(c10::ArrayRef<const Table *> tables) const {
+void OverlapCheck::check(c10::ArrayRef<Table *> tables) const {
     thread_local std::list<Sound> remembered;
     if (any_strided_)
         for_each_extent(tables, written_, [&](const Extent &extent) {
@@ -148,7 +149,7 @@ void OverlapCheck::check(c10::ArrayRef<const Table *> tables) const {
     if (const auto known = std::ranges::find(remembered, written_print_, &Sound::written_print);
         known != remembered.end()) {
         remembered.splice(remembered.begin(), remembered, known);
-        if (known->read_print == read_print_) return;
+        if (known->read_print == read_print_ && !any_strided_) return;
         bool touched = false; // gradients move between steps, unlike the rest
         for_each_extent(tables, ~written_,
                         [&](const Extent &extent) { touched |= known->touches(extent); });

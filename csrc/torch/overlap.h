@@ -21,9 +21,12 @@ class OverlapCheck {
             (0x9E3779B97F4A7C15U + 2 * static_cast<uint64_t>(bytes));
         print = static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
     }
-    void note_strides() { any_strided_ = true; }
+    void note_strides() {
+        any_strided_ = true;
+        note(FO_PARAM, nullptr, 1);
+    }
 
-    void check(c10::ArrayRef<const Table *> tables) const;
+    void check(c10::ArrayRef<Table *> tables) const;
 
   private:
     const Rule &rule_;

@@ -25,10 +25,14 @@ int position(const auto &names, std::string_view name) {
 
 } // namespace
 
-Rule::Rule(int index) : index(index), name(fo_rules[index]->name) {
+Rule::Rule(int index)
+    : index(index), factored(fo_rules[index]->factored),
+      proposes(fo_rules[index]->kind == FO_PROPOSING), name(fo_rules[index]->name) {
     const fo_rule &rule = *fo_rules[index];
     options = split_names(std::string(FO_COMMON_OPTION_NAMES ", ") + rule.options);
-    std::ranges::copy(split_names(rule.states), &keys[FO_STATE]);
+    std::vector<std::string> states = split_names(rule.states);
+    if (proposes) states.pop_back(); // scratch space
+    std::ranges::copy(states, &keys[FO_STATE]);
     std::ranges::copy(split_names(rule.scalars ? rule.scalars : ""), &keys[FO_SCALAR]);
     keys[FO_STEP] = "step";
     for (int operand = FO_STATE; operand < FO_OPERANDS; operand++)
@@ -44,6 +48,7 @@ Rule::Rule(int index) : index(index), name(fo_rules[index]->name) {
     keys[FO_WINDOW_GRADS] = "accumulated_grad_count";
     keys[FO_AVERAGE] = "ema";
     keys[FO_AVERAGE_STEP] = "ema_step";
+    if (factored) std::copy_n(&keys[FO_STATE + 1], 2, &keys[FO_ROW_MEANS]);
 }
 
 const Rule &Rule::named(std::string_view name) {
@@ -63,7 +68,10 @@ unsigned Rule::operands(const fo_group &group) const {
     // An option in a GPU's memory cannot be looked at without waiting, so it counts as set.
     for (const auto &[operand, option] : conditional_)
         if (group.value[option] != 0 || group.source[option]) used |= bit(operand);
-    return used;
+    const bool is_given = group.value[FO_GIVEN_STEP] != 0 || group.source[FO_GIVEN_STEP];
+    return is_given ? used & ~bit(FO_STEP) : used;
 }
+
+int Rule::option_index(std::string_view option) const { return position(options, option); }
 
 } // namespace fused_optim

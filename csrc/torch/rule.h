@@ -19,8 +19,16 @@ class Rule {
 
     // The states and counters that it keeps under these options, a bit for each operand.
     unsigned operands(const fo_group &group) const;
+    // Those of them that a parameter with so many dimensions has.
+    unsigned for_rank(unsigned operands, int64_t dims) const {
+        return factored
+                   ? operands & ~(dims < 2 ? bit(FO_STATE + 1) | bit(FO_STATE + 2) : bit(FO_STATE))
+                   : operands;
+    }
+    int option_index(std::string_view option) const;
 
     int index;
+    bool factored, proposes;
     std::string name;
     std::vector<std::string> options;
     std::array<std::string, FO_OPERANDS>

@@ -3,9 +3,10 @@
 
 #include <algorithm>
 #include <list>
+#include <ranges>
 
 #include "torch/devices.h"
-#include "torch/job.h"
+#include "torch/muon.h"
 #include "torch/operands.h"
 
 namespace fused_optim {
@@ -70,9 +71,10 @@ void read_options(Settings &settings, size_t groups, at::ArrayRef<double> option
 }
 
 // Checks that the lists agree in length, and gives each group's states and counters.
-std::vector<unsigned> check_lengths(const Settings &settings, size_t params, size_t grads,
+std::vector<unsigned> check_lengths(const Settings &settings, at::TensorList list, size_t grads,
                                     size_t states, at::IntArrayRef group_sizes,
                                     at::IntArrayRef roles) {
+    const size_t params = list.size();
     TORCH_CHECK(roles.empty() || roles.size() == params, "fused_optim: params has ", params,
                 " entries, but roles has ", roles.size());
     std::vector<unsigned> of_rule;
@@ -87,8 +89,10 @@ std::vector<unsigned> check_lengths(const Settings &settings, size_t params, siz
             TORCH_CHECK(role >= HAS_GRAD && role <= AVERAGED, "fused_optim: ", role,
                         " is not a role");
             wanted_grads += role == HAS_GRAD;
-            wanted_states +=
-                __builtin_popcount(state_operands(of_rule.back(), settings.stages, role));
+            if (!list[counted].defined()) throw ParameterError(counted, "it is not a tensor");
+            wanted_states += __builtin_popcount(
+                state_operands(settings.rule.for_rank(of_rule.back(), list[counted].dim()),
+                               settings.stages, role));
         }
     }
     TORCH_CHECK(counted == params, "fused_optim: group_sizes ", group_sizes,
@@ -125,31 +129,42 @@ class Reader {
     const at::Tensor *next_, *end_;
 };
 
-// A table for each device.
+// A table for each device, or for each batch of matrices if the rule multiplies them.
 class Tables {
   public:
     explicit Tables(size_t params) : params_(params) {}
 
-    Table &of(const at::Tensor &param, size_t index) {
-        if (!param.defined()) throw ParameterError(index, "it is not a tensor");
+    Table &of(const at::Tensor &param, size_t index, std::optional<Batch> batch) {
         const c10::Device device = param.device();
-        for (Table &table : tables_)
-            if (table.device == device) return table;
+        for (Table *table : all | std::views::reverse)
+            if (table->device == device && table->batch == batch &&
+                (!batch || table->tensors.size() < batch_limit(device, param.numel())))
+                return *table;
         backend_for(device); // throws if there is none
         Table &table = tables_.emplace_back();
         table.device = device;
-        table.tensors.reserve(params_ - index);
-        table.positions.reserve(params_ - index);
+        table.batch = batch;
+        table.tensors.reserve(batch ? 0 : params_ - index);
+        table.positions.reserve(batch ? 0 : params_ - index);
         all.push_back(&table);
         return table;
     }
 
-    c10::SmallVector<const Table *, 2> all;
+    c10::SmallVector<Table *, 2> all;
 
   private:
     size_t params_;
     std::list<Table> tables_;
 };
+
+std::optional<Batch> batch_of(const at::Tensor &param, size_t index, size_t group) {
+    if (param.dim() != 2 || param.layout() != at::kStrided)
+        throw ParameterError(
+            index, c10::str("Muon takes only dense matrices, but its shape is ", param.sizes()));
+    if (param.numel() == 0) return {};
+    return Batch{param.size(0), param.size(1), group, param.stride(0) < param.stride(1),
+                 param.scalar_type() == at::kDouble};
+}
 
 } // namespace
 
@@ -170,7 +185,7 @@ void step(std::string_view rule, at::TensorList params, at::TensorList grads, at
                 "fused_optim: grad_norm must be float64");
     read_options(settings, group_sizes.size(), options, option_tensors, option_positions);
     const std::vector<unsigned> of_rule =
-        check_lengths(settings, params.size(), grads.size(), state.size(), group_sizes, roles);
+        check_lengths(settings, params, grads.size(), state.size(), group_sizes, roles);
     if (params.empty()) return;
 
     Describer describer(settings.rule, settings.grad_scale.defined() ? ~0U : ~bit(FO_GRAD),
@@ -181,15 +196,19 @@ void step(std::string_view rule, at::TensorList params, at::TensorList grads, at
     for (size_t group = 0; group < group_sizes.size(); group++) {
         for (const size_t end = index + group_sizes[group]; index < end; index++) {
             const int64_t role = roles.empty() ? int64_t{HAS_GRAD} : roles[index];
-            const unsigned states = state_operands(of_rule[group], settings.stages, role);
+            const unsigned states = state_operands(
+                settings.rule.for_rank(of_rule[group], params[index].dim()), settings.stages, role);
             Operands operands; // NOLINT(*-member-init): only what is present is read
             operands.present = states | bit(FO_PARAM) | (role == HAS_GRAD ? bit(FO_GRAD) : 0);
             operands.tensor[FO_PARAM] = param_reader.take();
             if (role == HAS_GRAD) operands.tensor[FO_GRAD] = grad_reader.take();
             for (unsigned rest = states; rest; rest &= rest - 1)
                 operands.tensor[__builtin_ctz(rest)] = state_reader.take();
-            describer.add(index, static_cast<int32_t>(group), operands,
-                          tables.of(params[index], index));
+            const bool batched = settings.rule.proposes && role != AVERAGED;
+            Table &table =
+                tables.of(params[index], index,
+                          batched ? batch_of(params[index], index, group) : std::nullopt);
+            describer.add(index, static_cast<int32_t>(group), operands, table);
         }
     }
     describer.check_overlap(tables.all);
@@ -197,8 +216,7 @@ void step(std::string_view rule, at::TensorList params, at::TensorList grads, at
                     std::ranges::count(tables.all, settings.grad_norm.device(), &Table::device),
                 "fused_optim: grad_norm must be on the device of a parameter");
 
-    describer.bump_versions();
-    run_jobs(settings, tables.all);
+    run_jobs(settings, tables.all, [&] { describer.bump_versions(); });
     describer.write_back();
     if (reports_norm && !settings.grad_norm.is_inference())
         settings.grad_norm.unsafeGetTensorImpl()->bump_version();

@@ -1,17 +1,30 @@
 // The parameters of one job, as the C API takes them.
 #pragma once
 
+#include <optional>
+
 #include <c10/core/Device.h>
 
 #include "torch/rule.h"
 
 namespace fused_optim {
 
+// What the matrices that are multiplied together have in common.
+struct Batch {
+    int64_t rows, columns;
+    size_t group;
+    bool transposed, is_double;
+
+    bool operator==(const Batch &) const = default;
+};
+
 struct Table {
     c10::Device device = c10::kCPU;
     std::vector<fo_tensor> tensors;
     std::vector<fo_axis> axes;
     std::vector<size_t> positions; // of each tensor in the op's `params`
+    std::optional<Batch> batch;
+    std::vector<std::pair<int, double>> overrides; // options that differ for this job
 };
 
 inline int64_t element_bytes(int format) {

@@ -231,7 +231,8 @@ class Walk {
         owners_.push_back(py::reinterpret_borrow<py::object>(object));
         if (*role == HAS_GRAD) grads_.add(*grad);
         elements_ += param.numel();
-        if (const unsigned operands = state_operands(group.operands, stages_, *role))
+        if (const unsigned operands =
+                state_operands(binding_.rule.for_rank(group.operands, param.dim()), stages_, *role))
             add_state(group, object, operands);
     }
 

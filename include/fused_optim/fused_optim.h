@@ -22,7 +22,7 @@ typedef const char *fo_error;
 /* The arrays of one tensor are either all FO_F64 or any mix of the others. */
 typedef enum { FO_F32, FO_F64, FO_BF16, FO_F16 } fo_format;
 
-enum { FO_MAX_STATES = 3, FO_MAX_SCALARS = 2, FO_MAX_OPTIONS = 14 };
+enum { FO_MAX_STATES = 3, FO_MAX_SCALARS = 2, FO_MAX_OPTIONS = 16 };
 
 /* What a step may touch for one parameter: arrays with a value per element, then single numbers. */
 enum {
@@ -37,12 +37,30 @@ enum {
     FO_WINDOW_CALLS = FO_SCALAR + FO_MAX_SCALARS, /* calls so far in this accumulation window */
     FO_WINDOW_GRADS,                              /* those of them that brought a gradient */
     FO_AVERAGE_STEP,                              /* updates of the average so far */
+    FO_COUNTERS_END,
+    FO_ROW_MEANS = FO_COUNTERS_END, /* of a factored tensor: dense, with a value for each row */
+    FO_COLUMN_MEANS,
     FO_OPERANDS
 };
 
-/* Every rule's options start with these; its own follow. Flags are 0 or 1. */
-enum { FO_LR, FO_WEIGHT_DECAY, FO_DECOUPLED_WEIGHT_DECAY, FO_MAXIMIZE, FO_COMMON_OPTIONS };
-#define FO_COMMON_OPTION_NAMES "lr, weight_decay, decoupled_weight_decay, maximize"
+/* Every rule's options start with these; its own follow. Flags are 0 or 1. FO_GIVEN_STEP is the
+ * number of this update, for tensors that have no FO_STEP of their own. */
+enum {
+    FO_LR,
+    FO_WEIGHT_DECAY,
+    FO_DECOUPLED_WEIGHT_DECAY,
+    FO_MAXIMIZE,
+    FO_GIVEN_STEP,
+    FO_COMMON_OPTIONS
+};
+#define FO_COMMON_OPTION_NAMES "lr, weight_decay, decoupled_weight_decay, maximize, given_step"
+
+typedef enum {
+    FO_ELEMENTWISE,
+    FO_MEASURING, /* fo_prepare reads each tensor for sums that the update needs */
+    FO_PROPOSING, /* fo_prepare fills its last state, scratch space that the caller then transforms
+                   */
+} fo_rule_kind;
 
 /* A state or counter that exists only while an option is nonzero. */
 typedef struct {
@@ -54,7 +72,11 @@ typedef struct {
     const char *name;
     const char *options, *states, *scalars;
     fo_condition optional[FO_MAX_STATES];
-    bool measures; /* it reads each tensor once before it updates it */
+    int kind; /* fo_rule_kind */
+    /* Its first state is for vectors. In its place a stack of matrices has the other two, with a
+     * value for each row and each column: as arrays if the matrices are 1 x 1, else as FO_ROW_MEANS
+     * and FO_COLUMN_MEANS. The tensor's first two axes are then its columns and its rows. */
+    bool factored;
 } fo_rule;
 
 extern const fo_rule *const fo_rules[];
@@ -144,6 +166,8 @@ fo_error fo_measure_gradients(const fo_job *job, double *norm);
 /* Decides what the step does to each tensor, advances its counters, and takes the sums that the
  * rule needs. */
 fo_error fo_prepare(const fo_job *job);
+/* After fo_prepare: false if the host can see that no tensor takes the rule in this call. */
+bool fo_may_apply_rule(const fo_job *job);
 /* The one pass that writes arrays. */
 fo_error fo_update(const fo_job *job);
 

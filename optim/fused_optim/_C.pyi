@@ -11,6 +11,7 @@ _Needs = tuple[
     torch.device | None,
 ]
 
+stage_names: list[str]
 torch_version: str
 cuda_architectures: str
 

@@ -1,21 +1,58 @@
 """Fused multi-tensor optimizers: `import fused_optim as optim` in place of `torch.optim`."""
 
-from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
+from typing import Any
 
+import torch.optim as _torch_optim
+from torch.optim import LBFGS, Optimizer, SparseAdam, lr_scheduler, swa_utils
+
+from fused_optim._clip import clip_grad_norm_
+from fused_optim._optimizers.adadelta import Adadelta
+from fused_optim._optimizers.adafactor import Adafactor
 from fused_optim._optimizers.adagrad import Adagrad
 from fused_optim._optimizers.adam import Adam, AdamW
+from fused_optim._optimizers.adamax import Adamax
+from fused_optim._optimizers.asgd import ASGD
+from fused_optim._optimizers.ftrl import Ftrl
+from fused_optim._optimizers.lamb import LAMB
+from fused_optim._optimizers.lion import Lion
+from fused_optim._optimizers.muon import Muon
+from fused_optim._optimizers.nadam import NAdam
+from fused_optim._optimizers.novograd import NovoGrad
+from fused_optim._optimizers.radam import RAdam
 from fused_optim._optimizers.rmsprop import RMSprop
+from fused_optim._optimizers.rprop import Rprop
 from fused_optim._optimizers.sgd import SGD
 
 __version__ = "0.1.0"
 __all__ = [
+    "ASGD",
+    "LAMB",
     "LBFGS",
     "SGD",
+    "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
+    "Ftrl",
+    "Lion",
+    "Muon",
+    "NAdam",
+    "NovoGrad",
     "Optimizer",
+    "RAdam",
     "RMSprop",
+    "Rprop",
+    "SparseAdam",
+    "clip_grad_norm_",
     "lr_scheduler",
     "swa_utils",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Whatever else the installed torch.optim exports."""
+    if name in _torch_optim.__all__:
+        return getattr(_torch_optim, name)
+    raise AttributeError(f"module 'fused_optim' has no attribute '{name}'")

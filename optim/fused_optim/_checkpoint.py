@@ -31,7 +31,7 @@ def _restored_array(key: str, param: torch.Tensor, saved: torch.Tensor) -> torch
         saved = saved.to_dense()
     if (saved.dtype, saved.device, saved.stride()) == (dtype, param.device, param.stride()):
         return saved
-    return torch.empty_like(param, dtype=dtype).copy_(saved.detach())
+    return _state.empty_array(key, param, dtype).copy_(saved.detach())
 
 
 def _restored(rule: Rule, key: str, param: torch.Tensor, saved: Any) -> Any:

@@ -157,7 +157,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         state = dict(old)
         # Torch's loader expects the rule's counters in any state that is not empty.
         for key in sorted(
-            {*keys, *(self._rule.required & self._rule.counters) - old.keys()},
+            {*keys, *(self._rule.required(param.dim()) & self._rule.counters) - old.keys()},
             key=self._rule.order.index,
         ):
             if (value := old.get(key)) is None:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
+import torch
+
 
 class Options(TypedDict, total=False):
     """Each applies to the whole optimizer. docs/stages.md describes them."""
@@ -62,3 +64,11 @@ def common_options(groups: list[dict[str, Any]]) -> dict[str, Any]:
                 f"{name} applies to the whole optimizer, but differs between parameter groups"
             )
     return first
+
+
+def check_range(low: float, high: float, **values: float | torch.Tensor) -> None:
+    for name, value in values.items():
+        if isinstance(value, torch.Tensor) and value.numel() != 1:
+            raise ValueError(f"Tensor {name} must be 1-element")
+        if not low <= value < high:
+            raise ValueError(f"Invalid {name}: {value}; it must be at least {low} and below {high}")

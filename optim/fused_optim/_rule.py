@@ -27,6 +27,7 @@ def constant(value: float) -> Source:
 BETAS = {"beta1": Source("betas", 0), "beta2": Source("betas", 1)}
 
 _COMMON = {name: optional(name) for name in ("decoupled_weight_decay", "maximize")}
+_COMMON["given_step"] = constant(0)
 _STAGES = {
     "max_grad_norm": optional("max_grad_norm"),
     "max_grad_value": optional("max_grad_value"),
@@ -40,15 +41,38 @@ _STAGES = {
 
 
 class Rule:
-    """An option with no source given is read from the group key of the same name."""
+    """An option with no source given is read from the group key of the same name.
+
+    `added` are state keys that torch's namesake lacks, and that a checkpoint therefore may lack.
+    """
 
     def __init__(
-        self, name: str, sources: Mapping[str, Source] = {}, stages: Mapping[str, Source] = {}
+        self,
+        name: str,
+        sources: Mapping[str, Source] = {},
+        stages: Mapping[str, Source] = {},
+        added: frozenset[str] = frozenset(),
     ) -> None:
         described = _C.describe_rule(name)
         self.arrays = frozenset(described["arrays"])
         self.counters = frozenset(described["counters"])
         self.order = described["counters"] + described["arrays"]  # as torch lists them
-        self.required = frozenset(described["required"])
+        self._required = frozenset(described["required"]) - added
         options = {option: Source(option) for option in described["options"]}
         self.binding = _C.Binding(name, {**options, **_COMMON, **sources}, {**_STAGES, **stages})
+
+    def required(self, dims: int) -> frozenset[str]:
+        """The state that a parameter of this rank has under any options, once it has been stepped."""
+        return self._required - ({"variance"} if dims > 1 else {"row_var", "col_var"})
+
+
+def op_options(rule: str, **values: float) -> list[float]:
+    """The op's `options` list, for a caller that has no parameter group."""
+    options = [float(values.pop(name, 0)) for name in _C.describe_rule(rule)["options"]]
+    assert not values, f"{rule} has no options named {list(values)}"
+    return options
+
+
+def op_stages(**values: float) -> list[float]:
+    """The op's `stages` list, likewise."""
+    return [float(values.get(name, _STAGES[name].fallback or 0)) for name in _C.stage_names]

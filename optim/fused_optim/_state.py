@@ -10,6 +10,8 @@ State = dict[str, Any]
 
 # Sums and averages that take many small additions, and so are never narrower than fp32.
 _WIDE_ARRAYS = frozenset({"accumulated_grad", "ema"})
+# The dimension that each of Adafactor's states averages over.
+_FACTORED_DIMS = {"row_var": -1, "col_var": -2}
 # Each parameter holds its own copy of these optimizer-wide counts.
 SHARED_COUNTERS = ("accumulated_calls", "ema_step")
 _STAGE_KEYS = frozenset({*_WIDE_ARRAYS, *SHARED_COUNTERS, "accumulated_grad_count"})
@@ -38,19 +40,43 @@ def array_dtype(key: str, param: torch.Tensor) -> torch.dtype:
     return torch.promote_types(param.dtype, torch.float32)
 
 
+def array_shape(key: str, param: torch.Tensor) -> list[int]:
+    shape = list(param.shape)
+    if key in _FACTORED_DIMS and len(shape) > 1:
+        shape[_FACTORED_DIMS[key]] = 1
+    return shape
+
+
+def empty_array(key: str, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Laid out like the parameter, so that one index serves both."""
+    if key in _FACTORED_DIMS:
+        return param.new_empty(array_shape(key, param), dtype=dtype)
+    return torch.empty_like(param, dtype=dtype)
+
+
 def new_array(key: str, param: torch.Tensor, value: float) -> torch.Tensor:
     dtype = array_dtype(key, param)
     if key == "ema":
         return param.detach().to(dtype, copy=True)
-    return torch.full_like(param, complex(value, value) if dtype.is_complex else value, dtype=dtype)
+    return empty_array(key, param, dtype).fill_(
+        complex(value, value) if dtype.is_complex else value
+    )
 
 
 def new_counter(key: str, param: torch.Tensor, value: Any) -> torch.Tensor:
     """Always a tensor of its own, on the parameter's device."""
     # fp32 stops counting at 2**24, which an overwrite period must not notice.
-    wide = key == "ema_step" or torch.float64 in (
-        torch.get_default_dtype(),
-        getattr(value, "dtype", None),
+    keeps_double = (
+        key == "exp_avg_norm" and param.dtype.to_real() == torch.float64
+    )  # not one of torch's
+    wide = (
+        key == "ema_step"
+        or keeps_double
+        or torch.float64
+        in (
+            torch.get_default_dtype(),
+            getattr(value, "dtype", None),
+        )
     )
     dtype = torch.float64 if wide else torch.float32
     if isinstance(value, torch.Tensor):
@@ -76,13 +102,15 @@ def find_problem(rule: Rule, param: torch.Tensor, state: State) -> str | None:
         elif key in rule.arrays:
             if not isinstance(value, torch.Tensor):
                 return f"state '{key}' must be a tensor, but is a {type(value).__name__}"
-            if value.shape != param.shape:
-                return f"state '{key}' has shape {list(value.shape)}, but the parameter has shape {list(param.shape)}"
+            if list(value.shape) != (shape := array_shape(key, param)):
+                return (
+                    f"state '{key}' has shape {list(value.shape)}, but the parameter needs {shape}"
+                )
             if not (value.is_complex() if param.is_complex() else value.is_floating_point()):
                 return f"state '{key}' has dtype {value.dtype}, which does not go with the parameter's {param.dtype}"
     present = {key for key, value in state.items() if value is not None} - _STAGE_KEYS
     # Counters alone are what a frozen parameter with a moving average has.
     untrained = present <= rule.counters and float(state.get("step") or 0) == 0
-    if (lacking := rule.required - present) and not untrained:
+    if (lacking := rule.required(param.dim()) - present) and not untrained:
         return f"its state lacks {sorted(lacking)}; is it from another kind of optimizer?"
     return None

@@ -1,4 +1,5 @@
 /* The host's twin of kernels.cu: the real per-thread code, in loops. */
+#include "cuda/squares.h"
 #include "cuda/thread.h"
 #include "host_grid.h"
 
@@ -15,7 +16,13 @@ static void tensor_block(const fo_plan *plan, const fo_task *task, int64_t block
         tensor_thread(plan, task, block, thread);
 }
 
+static void factor_block(const fo_plan *plan, const fo_task *task, int64_t block) {
+    for (int thread = 0; thread < FO_BLOCK_THREADS; thread++)
+        factor_thread(plan, task, block, thread);
+}
+
 fo_error FO_JOIN(fo_launch, FO_LAYOUT)(fo_grid grid, const fo_plan *plan, const fo_task *task) {
-    const bool per_chunk = task->kind == FO_MEASURE || task->kind == FO_UPDATE;
+    if (FO_BIT(task->kind) & FO_FACTORING_TASKS) return run_grid(grid, factor_block, plan, task);
+    const bool per_chunk = FO_BIT(task->kind) & FO_CHUNK_TASKS;
     return run_grid(grid, per_chunk ? chunk_block : tensor_block, plan, task);
 }

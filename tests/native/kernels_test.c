@@ -2,6 +2,7 @@
  * argument, and prints a hash of each result. All instruction sets must print the same. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "fused_optim/fused_optim.h"
 
@@ -41,7 +42,8 @@ static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format) 
     for (int i = 0; i < FO_MAX_SCALARS; i++) tensor.data[FO_SCALAR + i] = &scalars[i];
     fo_group group = {.value = {[FO_LR] = 0.01, [FO_WEIGHT_DECAY] = 0.1}};
     for (int option = FO_COMMON_OPTIONS; option < FO_MAX_OPTIONS; option++)
-        group.value[option] = 0.5;
+        group.value[option] =
+            option == FO_COMMON_OPTIONS && strcmp(fo_rules[rule]->name, "ftrl") == 0 ? -0.5 : 0.5;
 
     fo_job job = {.backend = backend,
                   .runtime = {run_serially},
@@ -65,7 +67,8 @@ int main(int count, char **arguments) {
     const fo_backend *backend = count == 2 ? fo_cpu_backend(arguments[1]) : NULL;
     if (!backend) return 1;
     for (int rule = 0; rule < fo_rule_count; rule++)
-        for (int format = FO_F32; format <= FO_F16 && !fo_rules[rule]->measures; format++)
+        for (int format = FO_F32; format <= FO_F16 && fo_rules[rule]->kind == FO_ELEMENTWISE;
+             format++)
             printf("%s %d %llx\n", fo_rules[rule]->name, format,
                    (unsigned long long)run_rule(backend, rule, (fo_format)format));
     return 0;

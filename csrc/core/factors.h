@@ -1,0 +1,90 @@
+/* Turns a factored tensor's sums of squared gradients into its running means and its factors.
+ * Each back end takes those sums in its own way, in FO_SUM_SQUARES. */
+#pragma once
+
+#include "core/elements.h"
+#include "core/matrices.h"
+
+/* A factoring task is a list of independent items, dealt out evenly to the tensor's chunks. */
+typedef struct {
+    int64_t begin, end;
+} item_range;
+
+FO_INLINE item_range items_of_chunk(const fo_plan *plan, int32_t tensor, int64_t chunk,
+                                    int64_t items) {
+    const int64_t chunks = plan->chunk_starts[tensor + 1] - plan->chunk_starts[tensor];
+    const int64_t share = (items + chunks - 1) / chunks, end = (chunk + 1) * share;
+    const item_range range = {chunk * share, end < items ? end : items};
+    return range;
+}
+
+FO_INLINE real *row_scratch(const fo_tensor *tensor) {
+    return (real *)tensor->data[FO_ROW_FACTORS];
+}
+FO_INLINE real *column_scratch(const fo_tensor *tensor) {
+    return (real *)tensor->data[FO_COLUMN_FACTORS];
+}
+FO_INLINE real *band_sums(const fo_tensor *tensor, const fo_matrices *m) {
+    return row_scratch(tensor) + m->count * m->strips * m->rows;
+}
+
+FO_INLINE double sum_of(const real *first, int64_t count, int64_t stride) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++) sum += first[i * stride];
+    return sum;
+}
+
+/* Advances the running mean of one row or column, and gives it before it is rounded. */
+FO_INLINE vec advance_mean(const coefficients *c, const fo_tensor *tensor, int operand,
+                           int64_t line, double mean_square) {
+    const int format = tensor->format[operand];
+    const vec mean =
+        adafactor_average(&c->rule.adafactor, load_element(tensor->data[operand], format, line),
+                          vec_splat((real)mean_square));
+    store_element(FO_RULE_adafactor, c, operand, tensor->data[operand], format, line, line, mean);
+    return mean;
+}
+
+/* FO_FINISH_ROWS: an item is one band of one matrix. */
+FO_INLINE void finish_band(const coefficients *c, const fo_tensor *tensor, const fo_matrices *m,
+                           int64_t item) {
+    const int64_t matrix = item / m->bands, first = item % m->bands * FO_BAND;
+    double total = 0;
+    for (int64_t row = first; row < band_end(first, m->rows); row++) {
+        const int64_t line = matrix * m->rows + row;
+        real *factor = row_scratch(tensor) + line;
+        const double sum = sum_of(factor, m->strips, m->count * m->rows);
+        total += *factor =
+            vec_first(advance_mean(c, tensor, FO_ROW_MEANS, line, sum / (double)m->columns));
+    }
+    band_sums(tensor, m)[item] = (real)total;
+}
+
+/* FO_FINISH_COLUMNS: an item is one column of one matrix. */
+FO_INLINE void finish_column(const coefficients *c, const fo_tensor *tensor, const fo_matrices *m,
+                             int64_t item) {
+    real *factor = column_scratch(tensor) + item;
+    const double rows = (double)m->rows, sum = sum_of(factor, m->bands, m->count * m->columns);
+    const double mean_of_rows =
+        sum_of(band_sums(tensor, m) + item / m->columns * m->bands, m->bands, 1) / rows;
+    const vec mean = advance_mean(c, tensor, FO_COLUMN_MEANS, item, sum / rows);
+    *factor =
+        vec_first(adafactor_column_factor(&c->rule.adafactor, mean, vec_splat((real)mean_of_rows)));
+}
+
+/* Member `member` of `members` does its share of a chunk's items in one of those two tasks. */
+FO_INLINE void finish_lines(fo_task_kind kind, const fo_plan *plan, const coefficients *c,
+                            int32_t which, int64_t chunk, int member, int members) {
+    const fo_tensor *tensor = &plan->tensors[which];
+    const fo_matrices m = matrices_of(plan->axes, tensor);
+    const item_range items = items_of_chunk(
+        plan, which, chunk, m.count * (kind == FO_FINISH_ROWS ? m.bands : m.columns));
+    for (int64_t item = items.begin + member; item < items.end; item += members) {
+        if (kind == FO_FINISH_ROWS) finish_band(c, tensor, &m, item);
+        else finish_column(c, tensor, &m, item);
+    }
+}
+
+FO_INLINE bool needs_factors(const coefficients *c, const fo_tensor *tensor) {
+    return tensor->data[FO_ROW_MEANS] && (c->actions & FO_APPLY_RULE);
+}

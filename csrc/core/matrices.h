@@ -1,0 +1,36 @@
+/* The geometry of a factored tensor: a stack of matrices, cut into bands of rows and strips of
+ * columns so that every sum has fixed parts. Its scratch space holds, as `real`s,
+ *
+ *     in the rows' array     [strip][matrix][row] sums of squares, then [matrix][band] sums
+ *     in the columns' array  [band][matrix][column] sums of squares
+ *
+ * The first slice of each ends up as the factors that the rule multiplies. */
+#pragma once
+
+#include "fused_optim/fused_optim.h"
+#include "lanes/compiler.h"
+
+enum { FO_BAND = 128, FO_ROW_FACTORS = FO_STATE + 1, FO_COLUMN_FACTORS = FO_STATE + 2 };
+
+typedef struct {
+    int64_t count, rows, columns, bands, strips;
+} fo_matrices;
+
+FO_INLINE fo_matrices matrices_of(const fo_axis *axes, const fo_tensor *tensor) {
+    const int64_t columns = axes[tensor->first_axis].size, rows = axes[tensor->first_axis + 1].size;
+    const fo_matrices stack = {tensor->size / (rows * columns), rows, columns,
+                               (rows + FO_BAND - 1) / FO_BAND, (columns + FO_BAND - 1) / FO_BAND};
+    return stack;
+}
+
+FO_INLINE int64_t row_scratch_size(const fo_matrices *m) {
+    return m->count * (m->strips * m->rows + m->bands);
+}
+FO_INLINE int64_t column_scratch_size(const fo_matrices *m) {
+    return m->count * m->bands * m->columns;
+}
+
+/* Where a band or strip that starts at `first` ends. */
+FO_INLINE int64_t band_end(int64_t first, int64_t limit) {
+    return first + FO_BAND < limit ? first + FO_BAND : limit;
+}

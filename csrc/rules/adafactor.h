@@ -1,0 +1,66 @@
+/* Adafactor (Shazeer and Stern, 2018), in torch's form: a matrix keeps only the means of its
+ * squared gradients over rows and over columns. core/factors.h keeps those. */
+#pragma once
+
+#include "rules/rule.h"
+
+/* A negative `eps1` stands for the parameter's machine epsilon. `decay` is decoupled, and applied
+ * after the parameter has been measured. */
+FO_OPTIONS(adafactor, beta2_decay, eps1, eps2, d, decay);
+FO_STATES(adafactor, variance, row_var, col_var);
+FO_RULE(adafactor, .factored = true);
+
+typedef struct {
+    fo_decay decay;
+    real eps, shrink, step_size;
+    fo_form form;
+} adafactor_coefficients;
+
+FO_INLINE void adafactor_prepare(adafactor_coefficients *c, const adafactor_options *o,
+                                 fo_progress *at) {
+    c->decay = decay_by(1 - pow(at->step, o->beta2_decay));
+    c->eps = o->eps1 < 0 ? at->param_epsilon : o->eps1;
+    c->shrink = 1 - at->lr * o->decay;
+    c->form = at->form;
+}
+
+FO_INLINE vec adafactor_average(const adafactor_coefficients *c, vec average, vec mean_square) {
+    return decayed(c->decay, average, mean_square);
+}
+
+/* What a row's average is multiplied by to estimate one element's. */
+FO_INLINE vec adafactor_column_factor(const adafactor_coefficients *c, vec column,
+                                      vec mean_of_rows) {
+    return column / vec_max(mean_of_rows, vec_splat(c->eps));
+}
+
+FO_INLINE vec adafactor_direction(const adafactor_coefficients *c, vec grad, adafactor_state *s) {
+    vec estimate = s->row_var * s->col_var;
+    if (c->form == FO_VECTOR) {
+        estimate = s->variance = adafactor_average(c, s->variance, grad * grad);
+    } else if (c->form == FO_UNIT_MATRICES) {
+        s->row_var = adafactor_average(c, s->row_var, grad * grad);
+        s->col_var = adafactor_average(c, s->col_var, grad * grad);
+        estimate = s->row_var * adafactor_column_factor(c, s->col_var, s->row_var);
+    }
+    return grad / vec_sqrt(vec_max(estimate, vec_splat(c->eps * c->eps)));
+}
+
+FO_INLINE void adafactor_measure(const adafactor_coefficients *c, vec param, vec grad,
+                                 adafactor_state *s, vec_sums *sums) {
+    const vec direction = adafactor_direction(c, grad, s);
+    sums->first += param * param;
+    sums->second += direction * direction;
+}
+
+FO_INLINE void adafactor_conclude(adafactor_coefficients *c, const adafactor_options *o,
+                                  fo_progress *at, const fo_sums *sums, double size) {
+    const double relative_step = fmin(at->lr, 1 / sqrt(at->step));
+    c->step_size = fmax(o->eps2, sqrt(sums->first / size)) * relative_step /
+                   fmax(1.0, sqrt(sums->second / size) / o->d);
+}
+
+FO_INLINE void adafactor_update(const adafactor_coefficients *c, vec *param, vec grad,
+                                adafactor_state *s) {
+    *param = c->shrink * *param - c->step_size * adafactor_direction(c, grad, s);
+}

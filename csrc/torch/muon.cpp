@@ -1,0 +1,114 @@
+#include "torch/muon.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include <ATen/ops/baddbmm.h>
+#include <ATen/ops/bmm.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/linalg_vector_norm.h>
+
+namespace fused_optim {
+namespace {
+
+constexpr int DIRECTION = FO_STATE + 1;
+constexpr int MOST_STEPS = 100;
+
+enum Adjustment : uint8_t { ORIGINAL, MATCH_RMS_ADAMW, SPECTRAL_UNCLAMPED };
+
+double lr_scale(double adjustment, const Batch &batch) {
+    const auto rows = static_cast<double>(batch.rows), columns = static_cast<double>(batch.columns);
+    if (adjustment == double{MATCH_RMS_ADAMW}) return 0.2 * std::sqrt(std::max(rows, columns));
+    return std::sqrt(adjustment == double{SPECTRAL_UNCLAMPED} ? rows / columns
+                                                              : std::max(1.0, rows / columns));
+}
+
+// The iteration runs in bf16, so that is all that the direction needs. fp64 kernels know no other
+// format.
+at::ScalarType direction_type(const Batch &batch) {
+    return batch.is_double ? at::kDouble : at::kBFloat16;
+}
+
+int64_t direction_bytes(const Batch &batch) {
+    return batch.rows * batch.columns *
+           static_cast<int64_t>(c10::elementSize(direction_type(batch)));
+}
+
+int64_t batch_bytes(const Table &table) {
+    return table.batch ? direction_bytes(*table.batch) * static_cast<int64_t>(table.tensors.size())
+                       : 0;
+}
+
+} // namespace
+
+size_t batch_limit(c10::Device device, int64_t elements) {
+    // A CPU gains from a batch that stays in its cache, a GPU from one that fills it with work.
+    const int64_t most_elements = device.is_cpu() ? 1 << 19 : 1 << 25;
+    return std::max<int64_t>(1, most_elements / std::max<int64_t>(1, elements));
+}
+
+double Orthogonaliser::option(const Table &table, std::string_view name) const {
+    const fo_group &group = settings_.groups[table.tensors[0].group];
+    const int index = settings_.rule.option_index(name);
+    TORCH_CHECK_TYPE(!group.source[index], "fused_optim: Muon's ", name,
+                     " must be a number, not a CUDA tensor");
+    return group.value[index];
+}
+
+at::Tensor Orthogonaliser::directions(const Table &table) const {
+    const Batch &batch = table.batch.value(); // NOLINT(bugprone-unchecked-optional-access)
+    const at::Tensor &workspace =
+        *std::ranges::find(workspaces_, table.device, &at::Tensor::device);
+    // They lie as their parameters do. The iteration commutes with transposition.
+    const auto [outer, inner] = batch.transposed ? std::pair(batch.columns, batch.rows)
+                                                 : std::pair(batch.rows, batch.columns);
+    return workspace.slice(0, 0, batch_bytes(table))
+        .view(direction_type(batch))
+        .view({-1, outer, inner});
+}
+
+Orthogonaliser::Orthogonaliser(const Settings &settings, c10::ArrayRef<Table *> tables)
+    : settings_(settings) {
+    for (Table *table : tables) {
+        if (!table->batch) continue;
+        const Batch &batch = *table->batch;
+        for (const char *name : {"a", "b", "c", "eps"}) option(*table, name);
+        TORCH_CHECK_VALUE(option(*table, "ns_steps") < MOST_STEPS,
+                          "fused_optim: Number of steps must be less than ", MOST_STEPS,
+                          ", but ns_steps is ", option(*table, "ns_steps"));
+        table->overrides.emplace_back(settings.rule.option_index("lr_scale"),
+                                      lr_scale(option(*table, "adjust_lr"), batch));
+
+        if (!std::ranges::count(workspaces_, table->device, &at::Tensor::device)) {
+            int64_t bytes = 0;
+            for (const Table *other : tables)
+                bytes = std::max(bytes, other->device == table->device ? batch_bytes(*other) : 0);
+            workspaces_.push_back(at::empty({bytes}, at::device(table->device).dtype(at::kByte)));
+        }
+        char *next = static_cast<char *>(directions(*table).mutable_data_ptr());
+        for (fo_tensor &entry : table->tensors) {
+            entry.data[DIRECTION] = std::exchange(next, next + direction_bytes(batch));
+            entry.format[DIRECTION] = batch.is_double ? FO_F64 : FO_BF16;
+            entry.arrays |= bit(DIRECTION);
+        }
+    }
+}
+
+// Newton-Schulz with a quintic, X <- a X + (b G + c G²) X, where G is the smaller Gram matrix.
+void Orthogonaliser::run(const Table &table) const {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const at::Tensor result = directions(table);
+    at::Tensor x = result.to(at::kBFloat16);
+    x.div_(at::linalg_vector_norm(x, 2, {1, 2}, /*keepdim=*/true).clamp_min_(option(table, "eps")));
+    const bool tall = x.size(1) > x.size(2);
+    const double a = option(table, "a"), b = option(table, "b"), c = option(table, "c");
+    for (int step = 0; step < option(table, "ns_steps"); step++) {
+        const at::Tensor gram = tall ? at::bmm(x.mT(), x) : at::bmm(x, x.mT());
+        const at::Tensor polynomial = at::baddbmm(gram, gram, gram, b, c);
+        if (tall) x = at::baddbmm(x, x, polynomial, a);
+        else x = at::baddbmm(x, polynomial, x, a);
+    }
+    result.copy_(x);
+}
+
+} // namespace fused_optim

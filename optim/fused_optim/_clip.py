@@ -1,0 +1,52 @@
+"""`torch.nn.utils.clip_grad_norm_`, on the optimizers' kernels."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from fused_optim._rule import op_options, op_stages
+
+_IN_PLACE = op_options("scale", lr=1, given_step=1, in_place=True)
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scales the gradients in place so that their norm is at most `max_norm`, and returns that norm
+    as it was before.
+
+    The L2 norm does not overflow for large finite gradients, and gradients within the limit are
+    only read. `foreach` has no effect on CPU and CUDA tensors. An optimizer's `max_grad_norm` is
+    faster still, since it needs no pass to write.
+    """
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    grads = [grad for param in parameters if (grad := param.grad) is not None]
+    kinds = {(type(grad), grad.layout, grad.is_cpu or grad.is_cuda) for grad in grads}
+    if kinds != {(Tensor, torch.strided, True)}:
+        return torch.nn.utils.clip_grad_norm_(
+            parameters, max_norm, norm_type, error_if_nonfinite, foreach
+        )
+
+    if float(norm_type) != 2 or not max_norm > 0:
+        with torch.no_grad():
+            norm: Tensor = torch.nn.utils.get_total_norm(grads, norm_type, error_if_nonfinite)
+        factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1)
+        torch.ops.fused_optim.step("scale", grads, grads, [], _IN_PLACE, [factor], [0])
+        return norm
+
+    norm = torch.empty((), dtype=torch.float64, device=grads[0].device)
+    stages = op_stages(max_grad_norm=float(max_norm), skip_nonfinite=error_if_nonfinite)
+    torch.ops.fused_optim.step(
+        "scale", grads, grads, [], _IN_PLACE, [], stages=stages, grad_norm=norm
+    )
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(
+            "The total norm of order 2.0 for gradients from `parameters` is non-finite, so it cannot be clipped. The gradients were not changed."
+        )
+    return norm.to(functools.reduce(torch.promote_types, {grad.dtype for grad in grads}).to_real())

@@ -1,0 +1,51 @@
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fused_optim._engine import FusedOptimizer
+from fused_optim._options import Options
+from fused_optim._rule import BETAS, Group, Rule
+from fused_optim._state import State
+
+
+class NAdam(FusedOptimizer, torch.optim.NAdam):
+    """`torch.optim.NAdam`, fused."""
+
+    _rule = Rule("nadam", BETAS)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            momentum_decay,
+            decoupled_weight_decay,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+        )
+        self._set_options(options, fused=fused)
+
+    def _initial_value(self, key: str, group: Group, state: State) -> Any:
+        return 1 if key == "mu_product" else 0

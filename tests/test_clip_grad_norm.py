@@ -1,0 +1,48 @@
+"""fused_optim.clip_grad_norm_ against torch's."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fused_optim import clip_grad_norm_
+from helpers import assert_identical, clones, make_params, set_grads
+
+
+def grads(params):
+    return [param.grad for param in params]
+
+
+@pytest.mark.parametrize("max_norm", [0, 2.5, 1e6, torch.inf])
+@pytest.mark.parametrize("norm_type", [2, 1, torch.inf])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64], ids=str
+)
+def test_same_norm_and_gradients(max_norm, norm_type, dtype, device):
+    params = make_params(device, dtype, [(3, 5), (64,), (), (17, 67), (2,)])
+    set_grads(params, copies := clones(params), skip=(4,))
+    params[0].grad = params[0].grad.t().contiguous().t()
+    assert_close(
+        clip_grad_norm_(iter(params), max_norm, norm_type),
+        torch.nn.utils.clip_grad_norm_(copies, max_norm, norm_type),
+    )
+    assert_close(grads(params), grads(copies))
+
+
+def test_one_tensor_and_none():
+    (param,) = make_params(shapes=[(4,)])
+    assert clip_grad_norm_(param, 1) == 0
+    param.grad = torch.full((4,), 1e20)
+    assert clip_grad_norm_(param, 1).item() == pytest.approx(2e20)
+    assert param.grad.tolist() == pytest.approx([0.5] * 4)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_non_finite(bad, device):
+    params = make_params(device)
+    set_grads(params, copies := clones(params))
+    params[1].grad[0] = copies[1].grad[0] = bad
+    with pytest.raises(RuntimeError, match="non-finite"):
+        clip_grad_norm_(params, 1, error_if_nonfinite=True)
+    assert_identical(grads(params), grads(copies))
+    assert_identical(clip_grad_norm_(params, 1), torch.nn.utils.clip_grad_norm_(copies, 1))
+    assert_identical(grads(params), grads(copies))
