@@ -82,6 +82,11 @@ def test_more_matrices_than_fit_in_a_batch():
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 2**21
 
 
+def test_large_matrices():
+    params = make_params(shapes=[(513, 600), (520, 513)])
+    assert_step_matches(fused_optim.Muon(params, lr=0.1), torch.optim.Muon(twins(params), lr=0.1))
+
+
 def test_empty_matrix_and_zero_gradient(device):
     params = [Parameter(torch.ones(shape, device=device)) for shape in [(0, 3), (3, 3)]]
     train(fused_optim.Muon(params, weight_decay=0), scale=0)

@@ -13,6 +13,7 @@ enum {
     FO_OVERWRITE = 4, /* the parameter takes its average */
     FO_REPORT_NORM = 8,
     FO_ADD_L2 = 16,
+    FO_MEASURE_ONLY_GRAD = 32,
 };
 
 /* All that a chunk needs to know of this call. Uniform over a tensor, and so is every branch. */
@@ -54,6 +55,9 @@ FO_INLINE bool pass_knows(fo_pass pass, int array) {
 
 FO_INLINE bool pass_reads(fo_pass pass, const coefficients *c, int array) {
     if (pass.measuring && array == rule_scratch(pass.rule)) return false;
+    if (pass.measuring && array != FO_GRAD && array < FO_ACCUMULATOR &&
+        (c->actions & FO_MEASURE_ONLY_GRAD))
+        return false;
     return pass_knows(pass, array) &&
            ((FO_PLAIN && array < FO_STATE) || (c->reads & FO_BIT(array)));
 }

@@ -62,7 +62,7 @@ FO_INLINE fo_progress read_progress(const fo_tensor *tensor, const fo_group *gro
     at.param_epsilon = format_epsilon(tensor->format[FO_PARAM]);
     at.form = form_of(tensor);
     at.gradient_scale = 1;
-    at.idle = false;
+    at.idle = at.measures_only_grad = false;
     FO_UNROLL
     for (int i = 0; i < FO_MAX_SCALARS; i++) at.scalar[i] = COUNTER(counts, FO_SCALAR + i);
     at.single_precision = tensor->format[FO_SCALAR] != FO_F64;
@@ -117,6 +117,7 @@ FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const
     c->limit = plan->stages.max_grad_value;
     c->seed = rounding_seed(at.step);
     c->actions |= FO_APPLY_RULE | (c->l2 != 0 ? FO_ADD_L2 : 0);
+    if (at.measures_only_grad && c->l2 == 0) c->actions |= FO_MEASURE_ONLY_GRAD;
     c->reads |= tensor->arrays & ~FO_BIT(FO_AVERAGE);
     c->writes |= tensor->arrays & (FO_BIT(FO_PARAM) | (at.form == FO_MATRICES ? 0 : FO_STATE_BITS));
 }

@@ -1,17 +1,21 @@
 /* Strided arrays reach the kernels through tiles on the stack, so they need no dense copy. */
 #include "cpu/kernels.h"
 
+enum { LONG_RUN = 16 };
+
 /* `bytes` and `gathering` are constants in each copy of this. */
 FO_INLINE void copy_run(char *tile, char *array, int64_t stride, int64_t count, int bytes,
                         bool gathering) {
-    if (stride == 1) {
+    if (stride == 1 && count >= LONG_RUN) {
         memcpy(gathering ? tile : array, gathering ? array : tile, (size_t)(count * bytes));
         return;
     }
-    if (stride == 0 && gathering) {
-        char value[sizeof(double)];
-        memcpy(value, array, (size_t)bytes);
-        for (int64_t i = 0; i < count; i++) memcpy(tile + i * bytes, value, (size_t)bytes);
+    if (stride == 0 && gathering && count >= LONG_RUN) {
+        /* The C library's copy uses the widest vectors that the CPU has. */
+        for (int64_t i = 0; i < LONG_RUN; i++) memcpy(tile + i * bytes, array, (size_t)bytes);
+        for (int64_t done = LONG_RUN; done < count; done *= 2)
+            memcpy(tile + done * bytes, tile,
+                   (size_t)((2 * done < count ? done : count - done) * bytes));
         return;
     }
     for (int64_t i = 0; i < count; i++) {

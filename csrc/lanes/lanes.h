@@ -34,8 +34,10 @@ FO_INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, vec_select(a !
 FO_INLINE vec vec_min(vec a, vec b) { return vec_select(a < b, a, vec_select(a != a, a, b)); }
 
 /* A NaN stays NaN. */
+FO_INLINE vec vec_at_least(vec x, real low) { return vec_select(x < low, vec_splat(low), x); }
+
 FO_INLINE vec vec_clamp(vec x, real low, real high) {
-    x = vec_select(x < low, vec_splat(low), x);
+    x = vec_at_least(x, low);
     return vec_select(x > high, vec_splat(high), x);
 }
 

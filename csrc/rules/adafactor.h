@@ -31,7 +31,7 @@ FO_INLINE vec adafactor_average(const adafactor_coefficients *c, vec average, ve
 /* What a row's average is multiplied by to estimate one element's. */
 FO_INLINE vec adafactor_column_factor(const adafactor_coefficients *c, vec column,
                                       vec mean_of_rows) {
-    return column / vec_max(mean_of_rows, vec_splat(c->eps));
+    return column / vec_at_least(mean_of_rows, c->eps);
 }
 
 FO_INLINE vec adafactor_direction(const adafactor_coefficients *c, vec grad, adafactor_state *s) {
@@ -43,7 +43,7 @@ FO_INLINE vec adafactor_direction(const adafactor_coefficients *c, vec grad, ada
         s->col_var = adafactor_average(c, s->col_var, grad * grad);
         estimate = s->row_var * adafactor_column_factor(c, s->col_var, s->row_var);
     }
-    return grad / vec_sqrt(vec_max(estimate, vec_splat(c->eps * c->eps)));
+    return grad / vec_sqrt(vec_at_least(estimate, c->eps * c->eps));
 }
 
 FO_INLINE void adafactor_measure(const adafactor_coefficients *c, vec param, vec grad,

@@ -32,8 +32,9 @@ typedef struct {
     double param_epsilon;          /* of the parameter's format */
     double gradient_scale;         /* what the stages multiply the gradient by */
     fo_form form;
-    bool idle;             /* prepare may set this, if the update would change nothing */
-    bool single_precision; /* of the stored scalars */
+    bool measures_only_grad; /* prepare may set this, if the first pass needs no other array */
+    bool idle;               /* prepare may set this, if the update would change nothing */
+    bool single_precision;   /* of the stored scalars */
 } fo_progress;
 
 /* Torch computes with its scalars as they are stored, usually in fp32. */

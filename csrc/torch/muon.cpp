@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/baddbmm.h>
 #include <ATen/ops/bmm.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/mm.h>
 
 namespace fused_optim {
 namespace {
@@ -37,6 +40,31 @@ int64_t direction_bytes(const Batch &batch) {
 int64_t batch_bytes(const Table &table) {
     return table.batch ? direction_bytes(*table.batch) * static_cast<int64_t>(table.tensors.size())
                        : 0;
+}
+
+// beta * base + alpha * left @ right, for batches. Without a base it is just the product.
+at::Tensor product(const at::Tensor &base, double beta, const at::Tensor &left,
+                   const at::Tensor &right, double alpha) {
+    if (left.size(0) > 1)
+        return base.defined() ? at::baddbmm(base, left, right, beta, alpha) : at::bmm(left, right);
+    // The batched routines are a tenth slower on one matrix.
+    return (base.defined() ? at::addmm(base[0], left[0], right[0], beta, alpha)
+                           : at::mm(left[0], right[0]))
+        .unsqueeze(0);
+}
+
+// The same with right = leftᵀ and a symmetric base. A large one gets its lower left quarter by
+// transposition, which pays on a CPU.
+at::Tensor symmetric_product(const at::Tensor &base, double beta, const at::Tensor &left,
+                             double alpha) {
+    const int64_t size = left.size(1), half = size / 2;
+    if (!left.is_cpu() || size < 512) return product(base, beta, left, left.mT(), alpha);
+    const at::Tensor upper = left.slice(1, 0, half), lower = left.slice(1, half);
+    const at::Tensor top =
+        product(base.defined() ? base.slice(1, 0, half) : base, beta, upper, left.mT(), alpha);
+    const at::Tensor corner = product(base.defined() ? base.slice(1, half).slice(2, half) : base,
+                                      beta, lower, lower.mT(), alpha);
+    return at::cat({top, at::cat({top.slice(2, half).mT(), corner}, 2)}, 1);
 }
 
 } // namespace
@@ -103,10 +131,10 @@ void Orthogonaliser::run(const Table &table) const {
     const bool tall = x.size(1) > x.size(2);
     const double a = option(table, "a"), b = option(table, "b"), c = option(table, "c");
     for (int step = 0; step < option(table, "ns_steps"); step++) {
-        const at::Tensor gram = tall ? at::bmm(x.mT(), x) : at::bmm(x, x.mT());
-        const at::Tensor polynomial = at::baddbmm(gram, gram, gram, b, c);
-        if (tall) x = at::baddbmm(x, x, polynomial, a);
-        else x = at::baddbmm(x, polynomial, x, a);
+        const at::Tensor wide = tall ? x.mT() : x;
+        const at::Tensor gram = symmetric_product({}, 0, wide, 1);
+        const at::Tensor polynomial = symmetric_product(gram, b, gram, c);
+        x = tall ? product(x, a, x, polynomial, 1) : product(x, a, polynomial, x, 1);
     }
     result.copy_(x);
 }
