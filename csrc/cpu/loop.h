@@ -18,7 +18,7 @@ FO_INLINE void vec_store_bytes(void *to, vec x, int bytes) { memcpy(to, &x, (siz
 
 /* Moves `size` bytes if all lanes are in use, else the share of `lanes`. */
 FO_INLINE void read_lanes(void *value, const char *from, size_t size, int lanes) {
-    if (lanes == FO_LANES) {
+    if (__builtin_constant_p(lanes) && lanes == FO_LANES) {
         memcpy(value, from, size);
     } else {
         const vec part = vec_load_bytes(from, (int)size / FO_LANES * lanes);
@@ -27,7 +27,7 @@ FO_INLINE void read_lanes(void *value, const char *from, size_t size, int lanes)
 }
 
 FO_INLINE void write_lanes(char *to, const void *value, size_t size, int lanes) {
-    if (lanes == FO_LANES) {
+    if (__builtin_constant_p(lanes) && lanes == FO_LANES) {
         memcpy(to, value, size);
     } else {
         vec part = vec_splat(0);
@@ -36,20 +36,14 @@ FO_INLINE void write_lanes(char *to, const void *value, size_t size, int lanes) 
     }
 }
 
-FO_INLINE vec load(const char *data, int format, int64_t offset, int lanes) {
-#if !FO_DOUBLE
-    if (format != FO_F32) {
-        vec_halves stored;
-        __builtin_prefetch(data + offset * 2 + PREFETCH_BYTES);
-        read_lanes(&stored, data + offset * 2, sizeof stored, lanes);
-        return decode_half(format, stored);
-    }
-#endif
-    vec x;
-    __builtin_prefetch(data + offset * (int64_t)sizeof(real) + PREFETCH_BYTES);
-    read_lanes(&x, data + offset * (int64_t)sizeof(real), sizeof x, lanes);
-    return x;
-}
+/* Where formats are told apart at run time, the branches that do it cost more than the arithmetic.
+ * So each of them serves several vecs. */
+enum { BUNDLE = FO_THIS_LAYOUT == FO_LAYOUT_mixed ? 4 : 1 };
+
+/* What one turn of a loop handles: whole vecs, or the first lanes of one. */
+typedef struct {
+    int vecs, lanes;
+} stride;
 
 /* Where a loop stands in its span. */
 typedef struct {
@@ -67,43 +61,83 @@ FO_INLINE cursor start_of(const fo_span *span) {
 #endif
 }
 
-FO_INLINE void advance(cursor *at) {
-    at->offset += FO_LANES;
+FO_INLINE cursor advanced(cursor at, int vecs) {
+    at.offset += (int64_t)vecs * FO_LANES;
 #if !FO_DOUBLE
-    at->phase += FO_LANES * FO_PHASE_STEP;
+    at.phase += (unsigned)vecs * FO_LANES * FO_PHASE_STEP;
 #endif
+    return at;
 }
 
-FO_INLINE void store(int rule, const coefficients *c, const fo_span *span, int array, int format,
-                     cursor at, int lanes, vec x) {
+/* In these two `format` is a constant. */
+FO_INLINE void load_as(int format, const char *data, int64_t offset, stride by,
+                       vec (*values)[FO_ARRAYS], int array) {
+    const int bytes = format_bytes(format) * FO_LANES;
+    const char *from = data + offset * format_bytes(format);
+    FO_UNROLL
+    for (int i = 0; i < by.vecs; i++, from += bytes) {
+        if (i * bytes % 64 == 0) __builtin_prefetch(from + PREFETCH_BYTES);
 #if !FO_DOUBLE
-    if (format != FO_F32) {
-        const vec_halves stored = encode_array(rule, c, array, format, x, at.phase);
-        write_lanes(span->data[array] + at.offset * 2, &stored, sizeof stored, lanes);
-        return;
-    }
+        if (format != FO_F32) {
+            vec_halves stored;
+            read_lanes(&stored, from, sizeof stored, by.lanes);
+            values[i][array] = decode_half(format, stored);
+            continue;
+        }
 #endif
-    write_lanes(span->data[array] + at.offset * (int64_t)sizeof(real), &x, sizeof x, lanes);
+        read_lanes(&values[i][array], from, sizeof(vec), by.lanes);
+    }
 }
+
+FO_INLINE void store_as(int format, int rule, const coefficients *c, char *data, cursor at,
+                        stride by, vec (*values)[FO_ARRAYS], int array) {
+    FO_UNROLL
+    for (int i = 0; i < by.vecs; i++, at = advanced(at, 1)) {
+        char *to = data + at.offset * format_bytes(format);
+#if !FO_DOUBLE
+        if (format != FO_F32) {
+            const vec_halves stored =
+                encode_array(rule, c, array, format, values[i][array], at.phase);
+            write_lanes(to, &stored, sizeof stored, by.lanes);
+            continue;
+        }
+#endif
+        write_lanes(to, &values[i][array], sizeof(vec), by.lanes);
+    }
+}
+
+#define WITH_CONSTANT_FORMAT(format, function, ...)                 \
+    do {                                                            \
+        if ((format) == FO_BF16) function(FO_BF16, __VA_ARGS__);    \
+        else if ((format) == FO_F16) function(FO_F16, __VA_ARGS__); \
+        else function(FO_DOUBLE ? FO_F64 : FO_F32, __VA_ARGS__);    \
+    } while (0)
 
 FO_INLINE void load_lanes(fo_pass pass, const coefficients *c, const uint8_t *formats,
-                          const fo_span *span, int64_t offset, int lanes, vec *values) {
+                          const fo_span *span, int64_t offset, stride by,
+                          vec (*values)[FO_ARRAYS]) {
     FO_UNROLL
-    for (int array = 0; array < FO_ARRAYS; array++)
-        values[array] = pass_reads(pass, c, array)
-                            ? load(span->data[array], format_of(formats, array), offset, lanes)
-                            : vec_splat(0);
+    for (int array = 0; array < FO_ARRAYS; array++) {
+        FO_UNROLL
+        for (int i = 0; i < by.vecs; i++) values[i][array] = vec_splat(0);
+        if (pass_reads(pass, c, array))
+            WITH_CONSTANT_FORMAT(format_of(formats, array), load_as, span->data[array], offset, by,
+                                 values, array);
+    }
 }
 
 FO_INLINE void run_lanes(fo_pass pass, const coefficients *c, const uint8_t *formats,
-                         const fo_span *span, cursor at, int lanes, vec_sums *sums) {
-    vec values[FO_ARRAYS];
-    load_lanes(pass, c, formats, span, at.offset, lanes, values);
-    run_pipeline(pass, c, format_of(formats, FO_PARAM), values, sums);
+                         const fo_span *span, cursor at, stride by, vec_sums *sums) {
+    vec values[BUNDLE][FO_ARRAYS];
+    load_lanes(pass, c, formats, span, at.offset, by, values);
+    FO_UNROLL
+    for (int i = 0; i < by.vecs; i++)
+        run_pipeline(pass, c, format_of(formats, FO_PARAM), values[i], sums);
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
         if (pass_writes(pass, c, array))
-            store(pass.rule, c, span, array, format_of(formats, array), at, lanes, values[array]);
+            WITH_CONSTANT_FORMAT(format_of(formats, array), store_as, pass.rule, c,
+                                 span->data[array], at, by, values, array);
 }
 
 /* A measuring pass takes a tile at most. */
@@ -118,12 +152,13 @@ FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tenso
 
     vec_sums sums = vec_sums_zero();
     cursor at = start_of(&span);
-    for (; at.offset + FO_LANES <= span.count; advance(&at))
-        run_lanes(pass, &c, formats, &span, at, FO_LANES, &sums);
-    const int lanes = (int)(span.count & (FO_LANES - 1));
-    if (lanes) {
+    for (; at.offset + (int64_t)BUNDLE * FO_LANES <= span.count; at = advanced(at, BUNDLE))
+        run_lanes(pass, &c, formats, &span, at, (stride){BUNDLE, FO_LANES}, &sums);
+    for (; at.offset < span.count; at = advanced(at, 1)) {
+        const int lanes =
+            span.count - at.offset < FO_LANES ? (int)(span.count - at.offset) : FO_LANES;
         vec_sums tail = sums;
-        run_lanes(pass, &c, formats, &span, at, lanes, &tail);
+        run_lanes(pass, &c, formats, &span, at, (stride){1, lanes}, &tail);
         if (pass.measuring) sums = vec_sums_select(vec_iota() < (real)lanes, tail, sums);
     }
     if (pass.measuring) sums_add(total, vec_sums_total(sums));

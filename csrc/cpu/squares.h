@@ -8,14 +8,17 @@
 static void square_tile(const fo_plan *plan, const coefficients *c, const fo_tensor *tensor,
                         int64_t begin, int64_t end, real *squares) {
     const fo_pass pass = {FO_RULE_norm, true};
+    const coefficients local = *c;
     fo_tiles tiles;
     const fo_span span = gathered_span(plan, pass, c, tensor, begin, end, &tiles);
     for (int64_t offset = 0; offset < span.count; offset += FO_LANES) {
-        vec values[FO_ARRAYS];
+        vec values[1][FO_ARRAYS];
         if (offset + FO_LANES <= span.count)
-            load_lanes(pass, c, tensor->format, &span, offset, FO_LANES, values);
-        else load_lanes(pass, c, tensor->format, &span, offset, (int)(span.count - offset), values);
-        const vec grad = staged_gradient(c, values), square = grad * grad;
+            load_lanes(pass, &local, tensor->format, &span, offset, (stride){1, FO_LANES}, values);
+        else
+            load_lanes(pass, &local, tensor->format, &span, offset,
+                       (stride){1, (int)(span.count - offset)}, values);
+        const vec grad = staged_gradient(&local, values[0]), square = grad * grad;
         memcpy(squares + offset, &square, sizeof square);
     }
 }

@@ -28,9 +28,9 @@ FO_INLINE vec_halves vec_to_f16(vec x) {
 #define FO_MASKED_MOVES 1
 
 FO_INLINE vec vec_load_bytes(const void *from, int bytes) {
-    return (vec)_mm512_maskz_loadu_epi8((1ULL << bytes) - 1, from);
+    return (vec)_mm512_maskz_loadu_epi8(~0ULL >> (64 - bytes), from);
 }
 
 FO_INLINE void vec_store_bytes(void *to, vec x, int bytes) {
-    _mm512_mask_storeu_epi8(to, (1ULL << bytes) - 1, (__m512i)x);
+    _mm512_mask_storeu_epi8(to, ~0ULL >> (64 - bytes), (__m512i)x);
 }
