@@ -29,15 +29,15 @@ def _turn(call: Callable[[], object], calls: int, device: str) -> tuple[float, f
     return (time.perf_counter() - start) / calls, (queued - start) / calls
 
 
-def _kernel_seconds(call: Callable[[], object], calls: int = 5) -> float:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        _turn(call, calls, "cuda")
-    kernels = [
-        event
-        for event in profile.events() or ()
-        if event.device_type.name == "CUDA" and not event.is_user_annotation
-    ]
-    return float(sum(event.device_time_total for event in kernels)) / calls / 1e6
+def _kernel_seconds(call: Callable[[], object], host_seconds: float) -> float:
+    """The call is queued while the GPU is kept busy, so its kernels then run back to back."""
+    start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(int((2 * host_seconds + 1e-3) * 2e9))
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
 
 
 def race(
@@ -55,7 +55,9 @@ def race(
         name: Time(
             statistics.median(wall for wall, _ in turns[name]),
             statistics.median(host for _, host in turns[name]),
-            None if device == "cpu" else _kernel_seconds(call),
+            None
+            if device == "cpu"
+            else statistics.median(_kernel_seconds(call, turns[name][-1][1]) for _ in range(5)),
         )
         for name, call in contenders.items()
     }

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fused_optim
-from cases import every_optimizer
+from cases import ONE_EACH, Case, every_optimizer
 from helpers import (
     assert_identical,
     assert_matches,
@@ -20,7 +20,12 @@ from helpers import (
 from test_stages import ALL
 
 pytestmark = pytest.mark.gpu
+every_case = pytest.mark.parametrize("case", [*ONE_EACH, Case("Muon")], ids=lambda case: case.name)
 with_and_without_stages = pytest.mark.parametrize("stages", [{}, ALL], ids=["plain", "stages"])
+
+
+def matrices(device):
+    return make_params(device, shapes=[(3, 5), (17, 67), (3, 5)])
 
 
 @contextlib.contextmanager
@@ -35,11 +40,11 @@ def no_synchronisation():
     assert not torch.cuda.current_stream().query()
 
 
-@every_optimizer
+@every_case
 @with_and_without_stages
 def test_step_does_not_synchronise(case, stages):
     optimizer = case.ours(
-        make_params("cuda"), lr=torch.tensor(0.01, device="cuda"), fused=True, **stages
+        matrices("cuda"), lr=torch.tensor(0.01, device="cuda"), fused=True, **stages
     )
     optimizer.grad_scale, optimizer.found_inf = (
         torch.tensor(2.0, device="cuda"),
@@ -50,9 +55,9 @@ def test_step_does_not_synchronise(case, stages):
         optimizer.step()
 
 
-@every_optimizer
+@every_case
 def test_runs_on_the_current_stream(case):
-    params = make_params("cuda")
+    params = matrices("cuda")
     ours, expected = case.ours(params), case.ours(copies := clones(params))
     train(ours, expected)
     set_grads(copies)
@@ -67,7 +72,7 @@ def test_runs_on_the_current_stream(case):
     assert_identical(snapshot(ours), snapshot(expected))
 
 
-@every_optimizer
+@every_case
 @with_and_without_stages
 def test_graph_replays_with_a_changing_lr(case, stages):
     params = make_params("cuda", shapes=[(33, 70), *[(5, 2)] * 300])
@@ -91,7 +96,7 @@ def test_graph_replays_with_a_changing_lr(case, stages):
 
 
 def test_capturing_the_first_step_is_refused():
-    set_grads(params := make_params("cuda"))
+    set_grads(params := matrices("cuda"))
     optimizer = fused_optim.Adam(params, capturable=True)
     with (
         pytest.raises(RuntimeError, match="run one step before capturing"),
@@ -111,3 +116,10 @@ def test_parameters_on_two_gpus(case):
     train(ours, oracle, steps=3)
     assert_matches(ours, oracle)
     assert torch.cuda.current_device() == 0
+
+
+def test_clip_grad_norm_does_not_synchronise():
+    set_grads(params := make_params("cuda"))
+    fused_optim.clip_grad_norm_(params, 2.0)
+    with no_synchronisation():
+        fused_optim.clip_grad_norm_(params, 1.0)

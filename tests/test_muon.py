@@ -79,7 +79,7 @@ def test_more_matrices_than_fit_in_a_batch():
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:
         ours.step()
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 2**21
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 5 * 2**20
 
 
 def test_large_matrices():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fused_optim
-from cases import NAMESAKES
+from cases import NAMESAKES, Case
 from helpers import assert_matches, clones, make_params, set_grads, train
 
 common = pytest.importorskip("torch.testing._internal.common_optimizers")
@@ -28,7 +28,7 @@ def test_valid_inputs(info, device):
         params = make_params(device, torch.float64, [(4, 7), (9, 3)])
         ours = cls(params, **copy.deepcopy(given.kwargs))
         # Torch's capturable code, and a tensor hyperparameter, compute scalars in fp32.
-        theirs = info.optim_cls(clones(params), **copy.deepcopy(given.kwargs))
+        theirs = Case(cls.__name__).oracle(clones(params), **copy.deepcopy(given.kwargs))
         in_fp32 = given.kwargs.get("capturable") or "tensor(" in repr(given.kwargs)
         train(ours, theirs, steps=8)
         limit = 2e-3 if cls is fused_optim.Muon else 1e-4 if in_fp32 else 1e-9

@@ -11,14 +11,29 @@ from pathlib import Path
 
 from tools.native_build import ROOT
 
-SANITIZED_TESTS = "visited_exactly_once or (test_gradient_forms and Adam and bfloat16)"
+SANITIZED_TESTS = " or ".join(
+    [
+        "visited_exactly_once",
+        "(test_gradient_forms and AdamW and bfloat16)",
+        "(test_large_tensors and float32)",
+        "test_other_strides_and_groups",
+        "test_grad_scaler_with_every_stage",
+    ]
+)
 REPORTED_LINES = 120
 
 
 def commands(rehearse: bool, out: Path) -> dict[str, list[list[str]]]:
     """A rehearsal runs the same steps with the host in the GPU's place."""
     python = [sys.executable]
-    pytest = [*python, "-m", "pytest", "-q", f"--backend={'cuda-on-host' if rehearse else 'cuda'}"]
+    pytest = [
+        *python,
+        "-m",
+        "pytest",
+        "-q",
+        "-rfEs",
+        f"--backend={'cuda-on-host' if rehearse else 'cuda'}",
+    ]
     workers = min(8, len(os.sched_getaffinity(0)))
     parallel = ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
     # Without torch's caching allocator each tensor is an allocation that the sanitizer can see.

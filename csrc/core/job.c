@@ -99,8 +99,8 @@ fo_memory fo_memory_needed(const fo_job *job) {
 static int layout_of(const fo_tensor *tensor, const fo_stages *stages) {
     const int format = tensor->format[FO_PARAM];
     if (format == FO_F64) return FO_LAYOUT_f64;
-    const bool staged = stages->grad_scale || stages->max_grad_value != 0 ||
-                        tensor->arrays >= FO_BIT(FO_ACCUMULATOR);
+    const bool staged = (stages->grad_scale && !stages->keep_grads) ||
+                        stages->max_grad_value != 0 || tensor->arrays >= FO_BIT(FO_ACCUMULATOR);
     if (staged || format == FO_F16 || !tensor->data[FO_GRAD]) return FO_LAYOUT_mixed;
     for (int array = FO_GRAD; array < FO_ACCUMULATOR; array++)
         if (tensor->data[array] && tensor->format[array] != format) return FO_LAYOUT_mixed;

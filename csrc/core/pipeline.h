@@ -115,7 +115,7 @@ FO_INLINE void run_pipeline(fo_pass pass, const coefficients *c, int param_forma
     FO_UNROLL
     for (int i = 0; i < FO_MAX_STATES; i++) state.array[i] = values[FO_STATE + i];
     if (pass.measuring) {
-        rule_measure(pass.rule, &c->rule, values[FO_PARAM], grad, &state, sums);
+        rule_measure(pass.rule, &c->rule, values[FO_PARAM] * c->shrink, grad, &state, sums);
     } else if (FO_PLAIN || (c->actions & FO_APPLY_RULE)) {
         values[FO_PARAM] *= c->shrink;
         rule_update(pass.rule, &c->rule, &values[FO_PARAM], grad, &state);

@@ -54,11 +54,17 @@ FO_INLINE fo_form form_of(const fo_tensor *tensor) {
     return tensor->data[FO_STATE] ? FO_VECTOR : FO_UNIT_MATRICES;
 }
 
-FO_INLINE fo_progress read_progress(const fo_tensor *tensor, const fo_group *group,
-                                    const counters *counts) {
+/* The number of the window that a given call is in, from 1; 0 if the tensors count for themselves.
+ */
+FO_INLINE double given_window(const fo_stages *stages, const fo_group *group) {
+    return ceil(read_option(group, FO_GIVEN_STEP) / fmax(1.0, (double)stages->accumulation_steps));
+}
+
+FO_INLINE fo_progress read_progress(const fo_stages *stages, const fo_tensor *tensor,
+                                    const fo_group *group, const counters *counts) {
     fo_progress at;
     at.lr = read_option(group, FO_LR);
-    at.step = tensor->data[FO_STEP] ? COUNTER(counts, FO_STEP) : read_option(group, FO_GIVEN_STEP);
+    at.step = tensor->data[FO_STEP] ? COUNTER(counts, FO_STEP) : given_window(stages, group);
     at.param_epsilon = format_epsilon(tensor->format[FO_PARAM]);
     at.form = form_of(tensor);
     at.gradient_scale = 1;
@@ -77,23 +83,30 @@ FO_INLINE void keep_scalars(counters *counts, const fo_progress *at) {
 /* Where a call falls in its accumulation window. Without accumulation each call is a window. */
 typedef struct {
     bool closes;    /* this call is the window's last */
-    bool has_grads; /* some call in the window brought this tensor a gradient */
+    bool has_grads; /* the tensor has something to learn from in this window */
     double calls;
 } window;
 
-FO_INLINE window advance_window(const fo_stages *stages, const fo_tensor *tensor,
-                                counters *counts) {
-    const double calls = COUNTER(counts, FO_WINDOW_CALLS) + 1;
+FO_INLINE window advance_window(const fo_stages *stages, const fo_group *group,
+                                const fo_tensor *tensor, counters *counts) {
+    const double given = read_option(group, FO_GIVEN_STEP),
+                 length = fmax(1.0, (double)stages->accumulation_steps);
+    const double calls = given != 0 ? given - (given_window(stages, group) - 1) * length
+                                    : COUNTER(counts, FO_WINDOW_CALLS) + 1;
     const double grads = COUNTER(counts, FO_WINDOW_GRADS) + (tensor->data[FO_GRAD] ? 1 : 0);
-    const window now = {calls >= stages->accumulation_steps, grads > 0, calls};
+    const window now = {calls >= length, grads > 0, calls};
     COUNTER(counts, FO_WINDOW_CALLS) = now.closes ? 0 : calls;
     COUNTER(counts, FO_WINDOW_GRADS) = now.closes ? 0 : grads;
     return now;
 }
 
-FO_INLINE double clip_factor(const fo_stages *stages) {
+FO_INLINE double clip_factor(const fo_plan *plan, const fo_tensor *tensor) {
+    const fo_stages *stages = &plan->stages;
     if (stages->max_grad_norm == 0) return 1;
-    const double factor = stages->max_grad_norm / (*stages->grad_norm + stages->norm_eps);
+    const double norm = stages->clip_each_tensor
+                            ? sums_norm(&plan->tensor_sums[tensor - plan->tensors])
+                            : *stages->grad_norm;
+    const double factor = stages->max_grad_norm / (norm + stages->norm_eps);
     return factor > 1 ? 1 : factor; /* a NaN norm reaches every gradient, as in torch */
 }
 
@@ -101,10 +114,10 @@ FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const
                            counters *counts, double calls) {
     const fo_group *group = &plan->groups[tensor->group];
     COUNTER(counts, FO_STEP) += 1;
-    fo_progress at = read_progress(tensor, group, counts);
+    fo_progress at = read_progress(&plan->stages, tensor, group, counts);
     const rule_options options = read_rule_options(group);
     at.gradient_scale =
-        (read_option(group, FO_MAXIMIZE) != 0 ? -1 : 1) * clip_factor(&plan->stages) / calls;
+        (read_option(group, FO_MAXIMIZE) != 0 ? -1 : 1) * clip_factor(plan, tensor) / calls;
     rule_prepare(rule, &c->rule, &options, &at);
     keep_scalars(counts, &at);
     if (at.idle) return;
@@ -113,7 +126,7 @@ FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const
     const bool decoupled = read_option(group, FO_DECOUPLED_WEIGHT_DECAY) != 0;
     c->l2 = decoupled ? 0 : decay;
     c->shrink = decoupled ? 1 - at.lr * decay : 1;
-    c->scale = at.gradient_scale;
+    c->scale = at.gradient_scale * (FO_PLAIN ? c->unscale : 1);
     c->limit = plan->stages.max_grad_value;
     c->seed = rounding_seed(at.step);
     c->actions |= FO_APPLY_RULE | (c->l2 != 0 ? FO_ADD_L2 : 0);
@@ -122,8 +135,9 @@ FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const
     c->writes |= tensor->arrays & (FO_BIT(FO_PARAM) | (at.form == FO_MATRICES ? 0 : FO_STATE_BITS));
 }
 
-FO_INLINE void plan_average(coefficients *c, const fo_stages *stages, counters *counts) {
-    const double count = COUNTER(counts, FO_AVERAGE_STEP) += 1;
+FO_INLINE void plan_average(coefficients *c, const fo_stages *stages, double given,
+                            counters *counts) {
+    const double count = given != 0 ? given : (COUNTER(counts, FO_AVERAGE_STEP) += 1);
     c->average_gain = count == 1 ? 1 : 1 - stages->ema_decay;
     c->reads |= FO_BIT(FO_PARAM) | FO_BIT(FO_AVERAGE);
     c->writes |= FO_BIT(FO_AVERAGE);
@@ -134,7 +148,7 @@ FO_INLINE void plan_average(coefficients *c, const fo_stages *stages, counters *
 }
 
 /* Depends on nothing of the tensor but its group, its counters, and its operands' presence and
- * formats. */
+ * formats, unless each tensor is clipped by its own norm. */
 FO_INLINE void decide(int rule, coefficients *c, const fo_plan *plan, const fo_tensor *tensor,
                       counters *counts) {
     const fo_stages *stages = &plan->stages;
@@ -142,27 +156,30 @@ FO_INLINE void decide(int rule, coefficients *c, const fo_plan *plan, const fo_t
     if (stages->found_inf && *stages->found_inf != 0) return;
     c->unscale = stages->grad_scale ? 1 / (double)*stages->grad_scale : 1;
 
-    const window now = advance_window(stages, tensor, counts);
+    const fo_group *group = &plan->groups[tensor->group];
+    const double given = given_window(stages, group);
+    const window now = advance_window(stages, group, tensor, counts);
     const unsigned grad = tensor->arrays & FO_BIT(FO_GRAD),
                    accumulator = tensor->arrays & FO_BIT(FO_ACCUMULATOR);
     if (rule == FO_RULE_norm) {
-        c->scale = 1 / now.calls;
+        c->scale = (FO_PLAIN ? c->unscale : 1) / now.calls;
         c->actions = now.closes && now.has_grads ? FO_APPLY_RULE : 0;
         c->reads = grad | accumulator;
         return;
     }
-    if (stages->grad_scale) c->reads = c->writes = grad;
+    if (stages->grad_scale && !stages->keep_grads) c->reads = c->writes = grad;
     if (!now.closes && grad) {
         c->actions |= FO_KEEP_SUM;
         c->reads |= grad | accumulator;
         c->writes |= accumulator;
     }
-    if (now.closes && now.has_grads) c->writes |= accumulator; /* cleared, even if skipped */
+    if (now.closes && (now.has_grads || given != 0))
+        c->writes |= accumulator; /* cleared, even if skipped */
     if (now.closes && stages->last_grad_norm) c->actions |= FO_REPORT_NORM;
     if (now.closes && stages->skip_nonfinite && !isfinite(*stages->grad_norm)) return;
     if (now.closes && now.has_grads) plan_update(rule, c, plan, tensor, counts, now.calls);
     if (tensor->data[FO_AVERAGE] && (now.closes || stages->ema_every_call))
-        plan_average(c, stages, counts);
+        plan_average(c, stages, given, counts);
 }
 
 FO_INLINE void commit(int rule, const fo_plan *plan, const fo_segment *segment, int32_t index,
@@ -189,9 +206,10 @@ FO_INLINE void conclude_tensor(int rule, const fo_plan *plan, const fo_segment *
     const fo_tensor *tensor = &plan->tensors[index];
     const fo_group *group = &plan->groups[tensor->group];
     counters counts = read_counters(tensor);
-    fo_progress at = read_progress(tensor, group, &counts);
+    fo_progress at = read_progress(&plan->stages, tensor, group, &counts);
     const rule_options options = read_rule_options(group);
     rule_conclude(rule, &c->rule, &options, &at, &plan->tensor_sums[index], (double)tensor->size);
+    if (at.idle) c->writes = 0;
     keep_scalars(&counts, &at);
     write_counters(tensor, &counts);
 }

@@ -96,8 +96,8 @@ static void prepare(const fo_plan *plan, const fo_task *task) {
          i++) {
         const fo_tensor *tensor = &plan->tensors[i];
         const counters counts = read_counters(tensor);
-        if (i == segment->first_tensor || !same_kind(tensor, tensor - 1) ||
-            !same_counts(&counts, &before)) {
+        if (i == segment->first_tensor || plan->stages.clip_each_tensor ||
+            !same_kind(tensor, tensor - 1) || !same_counts(&counts, &before)) {
             before = after = counts;
             decide(task->rule, &c, plan, tensor, &after);
             if (c.actions & FO_APPLY_RULE) *plan->applies = true;

@@ -160,9 +160,15 @@ FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segme
     FO_NO_UNROLL
     for (int32_t i = thread * WIDTH; i < packed; i += FO_BLOCK_THREADS * WIDTH)
         run_bundles(pass, &c, &tensor, begin + i, &sums);
+    /* Sums take the same elements on the same threads whether they come in packets or not. */
+    const int32_t run = pass.measuring && !tensor.data[FO_ROW_MEANS] ? WIDTH : 1,
+                  turn = FO_BLOCK_THREADS * run;
     FO_NO_UNROLL
-    for (int32_t i = packed + thread; i < count; i += FO_BLOCK_THREADS)
-        run_element(pass, &c, plan, &tensor, begin + i, &sums);
+    for (int32_t first = packed / turn * turn + thread * run; first < count; first += turn) {
+        FO_NO_UNROLL
+        for (int32_t i = first; i >= packed && i < first + run && i < count; i++)
+            run_element(pass, &c, plan, &tensor, begin + i, &sums);
+    }
     return vec_sums_total(sums);
 }
 

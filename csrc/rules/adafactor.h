@@ -5,14 +5,15 @@
 #include "rules/rule.h"
 
 /* A negative `eps1` stands for the parameter's machine epsilon. `decay` is decoupled, and applied
- * after the parameter has been measured. */
-FO_OPTIONS(adafactor, beta2_decay, eps1, eps2, d, decay);
+ * after the parameter has been measured. Keras has no `eps1` as a floor, and adds
+ * `eps_in_square` to every squared gradient. */
+FO_OPTIONS(adafactor, beta2_decay, eps1, eps2, d, decay, eps_in_square);
 FO_STATES(adafactor, variance, row_var, col_var);
 FO_RULE(adafactor, .factored = true);
 
 typedef struct {
     fo_decay decay;
-    real eps, shrink, step_size;
+    real eps, eps_in_square, shrink, step_size;
     fo_form form;
 } adafactor_coefficients;
 
@@ -21,11 +22,12 @@ FO_INLINE void adafactor_prepare(adafactor_coefficients *c, const adafactor_opti
     c->decay = decay_by(1 - pow(at->step, o->beta2_decay));
     c->eps = o->eps1 < 0 ? at->param_epsilon : o->eps1;
     c->shrink = 1 - at->lr * o->decay;
+    c->eps_in_square = o->eps_in_square;
     c->form = at->form;
 }
 
 FO_INLINE vec adafactor_average(const adafactor_coefficients *c, vec average, vec mean_square) {
-    return decayed(c->decay, average, mean_square);
+    return decayed(c->decay, average, mean_square + c->eps_in_square);
 }
 
 /* What a row's average is multiplied by to estimate one element's. */

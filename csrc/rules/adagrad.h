@@ -3,21 +3,22 @@
 
 #include "rules/rule.h"
 
-FO_OPTIONS(adagrad, lr_decay, eps);
+FO_OPTIONS(adagrad, lr_decay, eps, eps_inside_sqrt);
 FO_STATES(adagrad, sum);
 FO_RULE(adagrad, );
 
 typedef struct {
-    real lr, eps;
+    real lr, eps_inside, eps_outside;
 } adagrad_coefficients;
 
 FO_INLINE void adagrad_prepare(adagrad_coefficients *c, const adagrad_options *o, fo_progress *at) {
     c->lr = at->lr / (1 + (at->step - 1) * o->lr_decay);
-    c->eps = o->eps;
+    c->eps_inside = o->eps_inside_sqrt != 0 ? o->eps : 0;
+    c->eps_outside = o->eps_inside_sqrt != 0 ? 0 : o->eps;
 }
 
 FO_INLINE void adagrad_update(const adagrad_coefficients *c, vec *param, vec grad,
                               adagrad_state *s) {
     s->sum += grad * grad;
-    *param -= c->lr * grad / (vec_sqrt(s->sum) + c->eps);
+    *param -= c->lr * grad / (vec_sqrt(s->sum + c->eps_inside) + c->eps_outside);
 }

@@ -3,7 +3,8 @@
 
 #include "rules/rule.h"
 
-FO_OPTIONS(adam, beta1, beta2, eps, amsgrad);
+/* `eps_before_correction` adds eps to the uncorrected root, as Keras and SparseAdam do. */
+FO_OPTIONS(adam, beta1, beta2, eps, amsgrad, eps_before_correction, no_bias_correction);
 FO_STATES(adam, exp_avg, exp_avg_sq, max_exp_avg_sq);
 FO_RULE(adam, .optional = {{"max_exp_avg_sq", "amsgrad"}});
 
@@ -16,9 +17,11 @@ typedef struct {
 FO_INLINE void adam_prepare(adam_coefficients *c, const adam_options *o, fo_progress *at) {
     c->first = decay_by(o->beta1);
     c->second = decay_by(o->beta2);
-    c->step_size = at->lr / bias_correction(o->beta1, at->step);
-    c->root_correction = 1 / sqrt(bias_correction(o->beta2, at->step));
-    c->eps = o->eps;
+    const bool corrects = o->no_bias_correction == 0;
+    const double root_correction = corrects ? 1 / sqrt(bias_correction(o->beta2, at->step)) : 1;
+    c->step_size = at->lr / (corrects ? bias_correction(o->beta1, at->step) : 1);
+    c->root_correction = root_correction;
+    c->eps = o->eps * (o->eps_before_correction != 0 ? root_correction : 1);
     c->amsgrad = o->amsgrad != 0;
 }
 

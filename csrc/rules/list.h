@@ -23,7 +23,8 @@
 #define FO_MEASURING_RULES(X) \
     X(lamb) \
     X(novograd) \
-    X(adafactor)
+    X(adafactor) \
+    X(l2norm)
 
 #define FO_PROPOSING_RULES(X) \
     X(muon)
@@ -54,6 +55,7 @@ enum {
 #include "rules/adamax.h"
 #include "rules/asgd.h"
 #include "rules/ftrl.h"
+#include "rules/l2norm.h"
 #include "rules/lamb.h"
 #include "rules/lion.h"
 #include "rules/muon.h"

@@ -3,19 +3,21 @@
 
 #include "rules/rule.h"
 
-FO_OPTIONS(rmsprop, alpha, eps, momentum, centered, eps_inside_sqrt);
+FO_OPTIONS(rmsprop, alpha, eps, momentum, centered, eps_inside_sqrt, lr_in_buffer);
 FO_STATES(rmsprop, square_avg, momentum_buffer, grad_avg);
 FO_RULE(rmsprop, .optional = {{"momentum_buffer", "momentum"}, {"grad_avg", "centered"}});
 
 typedef struct {
     fo_decay decay;
-    real lr, momentum, eps_inside, eps_outside;
+    real lr, buffer_gain, momentum, eps_inside, eps_outside;
     bool centered;
 } rmsprop_coefficients;
 
 FO_INLINE void rmsprop_prepare(rmsprop_coefficients *c, const rmsprop_options *o, fo_progress *at) {
     c->decay = decay_by(o->alpha);
-    c->lr = at->lr;
+    const bool velocity = o->lr_in_buffer != 0 && o->momentum != 0;
+    c->lr = velocity ? 1 : at->lr;
+    c->buffer_gain = velocity ? at->lr : 1;
     c->momentum = o->momentum;
     c->eps_inside = o->eps_inside_sqrt != 0 ? o->eps : 0;
     c->eps_outside = o->eps_inside_sqrt != 0 ? 0 : o->eps;
@@ -33,6 +35,7 @@ FO_INLINE void rmsprop_update(const rmsprop_coefficients *c, vec *param, vec gra
     }
     vec direction = grad / (vec_sqrt(variance + c->eps_inside) + c->eps_outside);
     if (c->momentum != 0)
-        direction = s->momentum_buffer = c->momentum * s->momentum_buffer + direction;
+        direction = s->momentum_buffer =
+            c->momentum * s->momentum_buffer + c->buffer_gain * direction;
     *param -= c->lr * direction;
 }

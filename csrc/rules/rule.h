@@ -33,8 +33,8 @@ typedef struct {
     double gradient_scale;         /* what the stages multiply the gradient by */
     fo_form form;
     bool measures_only_grad; /* prepare may set this, if the first pass needs no other array */
-    bool idle;               /* prepare may set this, if the update would change nothing */
-    bool single_precision;   /* of the stored scalars */
+    bool idle; /* prepare or conclude may set this, if the update would change nothing */
+    bool single_precision; /* of the stored scalars */
 } fo_progress;
 
 /* Torch computes with its scalars as they are stored, usually in fp32. */

@@ -65,6 +65,8 @@ Job::Job(const Settings &settings, const Table &table) : device_(table.device) {
                 .max_grad_norm = stages[MAX_GRAD_NORM],
                 .norm_eps = stages[NORM_EPS],
                 .skip_nonfinite = stages[SKIP_NONFINITE] != 0,
+                .clip_each_tensor = stages[CLIP_EACH_TENSOR] != 0,
+                .keep_grads = stages[KEEP_GRADS] != 0,
                 .ema_every_call = stages[EMA_EVERY_CALL] != 0,
                 .accumulation_steps = static_cast<int32_t>(stages[ACCUMULATION_STEPS]),
                 .ema_overwrite_every = static_cast<int32_t>(stages[EMA_OVERWRITE_EVERY]),

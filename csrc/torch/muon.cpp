@@ -5,11 +5,8 @@
 
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/baddbmm.h>
-#include <ATen/ops/bmm.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/mm.h>
 
 namespace fused_optim {
 namespace {
@@ -42,30 +39,33 @@ int64_t batch_bytes(const Table &table) {
                        : 0;
 }
 
-// beta * base + alpha * left @ right, for batches. Without a base it is just the product.
-at::Tensor product(const at::Tensor &base, double beta, const at::Tensor &left,
-                   const at::Tensor &right, double alpha) {
-    if (left.size(0) > 1)
-        return base.defined() ? at::baddbmm(base, left, right, beta, alpha) : at::bmm(left, right);
-    // The batched routines are a tenth slower on one matrix.
-    return (base.defined() ? at::addmm(base[0], left[0], right[0], beta, alpha)
-                           : at::mm(left[0], right[0]))
-        .unsqueeze(0);
+// out = beta * base + alpha * left @ right, for batches. With a beta of 0, base is not read.
+void product(at::Tensor out, const at::Tensor &base, double beta, const at::Tensor &left,
+             const at::Tensor &right, double alpha) {
+    if (left.size(0) > 1) {
+        at::baddbmm_out(out, base, left, right, beta, alpha);
+        return;
+    }
+    out = out[0]; // the batched routine is a tenth slower on one matrix
+    at::addmm_out(out, base[0], left[0], right[0], beta, alpha);
 }
 
 // The same with right = leftᵀ and a symmetric base. A large one gets its lower left quarter by
 // transposition, which pays on a CPU.
-at::Tensor symmetric_product(const at::Tensor &base, double beta, const at::Tensor &left,
-                             double alpha) {
-    const int64_t size = left.size(1), half = size / 2;
-    if (!left.is_cpu() || size < 512) return product(base, beta, left, left.mT(), alpha);
-    const at::Tensor upper = left.slice(1, 0, half), lower = left.slice(1, half);
-    const at::Tensor top =
-        product(base.defined() ? base.slice(1, 0, half) : base, beta, upper, left.mT(), alpha);
-    const at::Tensor corner = product(base.defined() ? base.slice(1, half).slice(2, half) : base,
-                                      beta, lower, lower.mT(), alpha);
-    return at::cat({top, at::cat({top.slice(2, half).mT(), corner}, 2)}, 1);
+void symmetric_product(const at::Tensor &out, const at::Tensor &base, double beta,
+                       const at::Tensor &left, double alpha) {
+    const int64_t size = left.size(1), half = left.is_cpu() && size >= 512 ? size / 2 : size;
+    const auto top = [&](const at::Tensor &x) { return half == size ? x : x.slice(1, 0, half); };
+    product(top(out), top(base), beta, top(left), left.mT(), alpha);
+    if (half == size) return;
+    const at::Tensor lower = left.slice(1, half);
+    product(out.slice(1, half).slice(2, half), base.slice(1, half).slice(2, half), beta, lower,
+            lower.mT(), alpha);
+    out.slice(1, half).slice(2, 0, half).copy_(top(out).slice(2, half).mT());
 }
+
+// The workspace has these parts, each with room for a batch of directions.
+enum Part : uint8_t { DIRECTIONS, ITERATE, NEXT_ITERATE, GRAM, POLYNOMIAL, PARTS };
 
 } // namespace
 
@@ -83,16 +83,19 @@ double Orthogonaliser::option(const Table &table, std::string_view name) const {
     return group.value[index];
 }
 
-at::Tensor Orthogonaliser::directions(const Table &table) const {
+at::Tensor Orthogonaliser::part(const Table &table, int which) const {
     const Batch &batch = table.batch.value(); // NOLINT(bugprone-unchecked-optional-access)
     const at::Tensor &workspace =
         *std::ranges::find(workspaces_, table.device, &at::Tensor::device);
-    // They lie as their parameters do. The iteration commutes with transposition.
-    const auto [outer, inner] = batch.transposed ? std::pair(batch.columns, batch.rows)
-                                                 : std::pair(batch.rows, batch.columns);
-    return workspace.slice(0, 0, batch_bytes(table))
-        .view(direction_type(batch))
-        .view({-1, outer, inner});
+    // Directions lie as their parameters do. The iteration commutes with transposition.
+    int64_t outer = batch.transposed ? batch.columns : batch.rows,
+            inner = batch.transposed ? batch.rows : batch.columns;
+    if (which >= GRAM) outer = inner = std::min(outer, inner);
+    const auto count = static_cast<int64_t>(table.tensors.size());
+    return workspace[which]
+        .view(which == DIRECTIONS ? direction_type(batch) : at::kBFloat16)
+        .slice(0, 0, count * outer * inner)
+        .view({count, outer, inner});
 }
 
 Orthogonaliser::Orthogonaliser(const Settings &settings, c10::ArrayRef<Table *> tables)
@@ -111,9 +114,10 @@ Orthogonaliser::Orthogonaliser(const Settings &settings, c10::ArrayRef<Table *> 
             int64_t bytes = 0;
             for (const Table *other : tables)
                 bytes = std::max(bytes, other->device == table->device ? batch_bytes(*other) : 0);
-            workspaces_.push_back(at::empty({bytes}, at::device(table->device).dtype(at::kByte)));
+            workspaces_.push_back(at::empty({PARTS, (bytes + 255) / 256 * 256},
+                                            at::device(table->device).dtype(at::kByte)));
         }
-        char *next = static_cast<char *>(directions(*table).mutable_data_ptr());
+        char *next = static_cast<char *>(part(*table, DIRECTIONS).mutable_data_ptr());
         for (fo_tensor &entry : table->tensors) {
             entry.data[DIRECTION] = std::exchange(next, next + direction_bytes(batch));
             entry.format[DIRECTION] = batch.is_double ? FO_F64 : FO_BF16;
@@ -125,18 +129,20 @@ Orthogonaliser::Orthogonaliser(const Settings &settings, c10::ArrayRef<Table *> 
 // Newton-Schulz with a quintic, X <- a X + (b G + c G²) X, where G is the smaller Gram matrix.
 void Orthogonaliser::run(const Table &table) const {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const at::Tensor result = directions(table);
-    at::Tensor x = result.to(at::kBFloat16);
+    const at::Tensor directions = part(table, DIRECTIONS), gram = part(table, GRAM),
+                     polynomial = part(table, POLYNOMIAL);
+    at::Tensor x = part(table, ITERATE), next = part(table, NEXT_ITERATE);
+    x.copy_(directions);
     x.div_(at::linalg_vector_norm(x, 2, {1, 2}, /*keepdim=*/true).clamp_min_(option(table, "eps")));
     const bool tall = x.size(1) > x.size(2);
     const double a = option(table, "a"), b = option(table, "b"), c = option(table, "c");
     for (int step = 0; step < option(table, "ns_steps"); step++) {
-        const at::Tensor wide = tall ? x.mT() : x;
-        const at::Tensor gram = symmetric_product({}, 0, wide, 1);
-        const at::Tensor polynomial = symmetric_product(gram, b, gram, c);
-        x = tall ? product(x, a, x, polynomial, 1) : product(x, a, polynomial, x, 1);
+        symmetric_product(gram, gram, 0, tall ? x.mT() : x, 1);
+        symmetric_product(polynomial, gram, b, gram, c);
+        product(next, x, a, tall ? x : polynomial, tall ? polynomial : x, 1);
+        std::swap(x, next);
     }
-    result.copy_(x);
+    directions.copy_(x);
 }
 
 } // namespace fused_optim

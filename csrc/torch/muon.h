@@ -19,7 +19,7 @@ class Orthogonaliser {
 
   private:
     double option(const Table &table, std::string_view name) const;
-    at::Tensor directions(const Table &table) const;
+    at::Tensor part(const Table &table, int which) const;
 
     const Settings &settings_;
     std::vector<at::Tensor> workspaces_; // one for each device

@@ -69,7 +69,7 @@ unsigned Rule::operands(const fo_group &group) const {
     for (const auto &[operand, option] : conditional_)
         if (group.value[option] != 0 || group.source[option]) used |= bit(operand);
     const bool is_given = group.value[FO_GIVEN_STEP] != 0 || group.source[FO_GIVEN_STEP];
-    return is_given ? used & ~bit(FO_STEP) : used;
+    return is_given ? used | STEP_IS_GIVEN : used;
 }
 
 int Rule::option_index(std::string_view option) const { return position(options, option); }

@@ -17,7 +17,8 @@ class Rule {
     explicit Rule(int index);
     static const Rule &named(std::string_view name);
 
-    // The states and counters that it keeps under these options, a bit for each operand.
+    static constexpr unsigned STEP_IS_GIVEN = bit(FO_OPERANDS);
+    // The states and counters that it keeps under these options, a bit for each operand, and that.
     unsigned operands(const fo_group &group) const;
     // Those of them that a parameter with so many dimensions has.
     unsigned for_rank(unsigned operands, int64_t dims) const {

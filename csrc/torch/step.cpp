@@ -188,7 +188,12 @@ void step(std::string_view rule, at::TensorList params, at::TensorList grads, at
         check_lengths(settings, params, grads.size(), state.size(), group_sizes, roles);
     if (params.empty()) return;
 
-    Describer describer(settings.rule, settings.grad_scale.defined() ? ~0U : ~bit(FO_GRAD),
+    const bool keeps_grads = !settings.grad_scale.defined() || settings.stages[KEEP_GRADS] != 0;
+    const bool keeps_params = fo_rules[settings.rule.index]->keeps_params;
+    TORCH_CHECK(!keeps_params || stages.empty(), "fused_optim: the rule '", rule,
+                "' takes no stages");
+    Describer describer(settings.rule,
+                        ~((keeps_grads ? bit(FO_GRAD) : 0) | (keeps_params ? bit(FO_PARAM) : 0)),
                         params.size());
     Tables tables(params.size());
     Reader param_reader(params), grad_reader(grads), state_reader(state);

@@ -18,11 +18,13 @@ enum Stage : uint8_t {
     EMA_OVERWRITE_EVERY,
     EMA_EVERY_CALL,
     NORM_EPS,
+    CLIP_EACH_TENSOR,
+    KEEP_GRADS,
     STAGE_COUNT
 };
 constexpr std::array<const char *, STAGE_COUNT> stage_names = {
-    "max_grad_norm", "max_grad_value",      "skip_nonfinite", "accumulation_steps",
-    "ema_decay",     "ema_overwrite_every", "ema_every_call", "norm_eps"};
+    "max_grad_norm",       "max_grad_value", "skip_nonfinite", "accumulation_steps", "ema_decay",
+    "ema_overwrite_every", "ema_every_call", "norm_eps",       "clip_each_tensor",   "keep_grads"};
 using Stages = std::array<double, STAGE_COUNT>;
 
 // Why a parameter is in the list.
@@ -40,7 +42,9 @@ inline unsigned state_operands(unsigned of_rule, const Stages &stages, int64_t r
         if (role != AVERAGED) operands |= bit(FO_ACCUMULATOR) | bit(FO_WINDOW_GRADS);
     }
     if (stages[EMA_DECAY] >= 0) operands |= bit(FO_AVERAGE) | bit(FO_AVERAGE_STEP);
-    return operands;
+    constexpr unsigned counts =
+        bit(FO_STEP) | bit(FO_WINDOW_CALLS) | bit(FO_WINDOW_GRADS) | bit(FO_AVERAGE_STEP);
+    return operands & ~(of_rule & Rule::STEP_IS_GIVEN ? counts | Rule::STEP_IS_GIVEN : 0);
 }
 
 inline bool needs_norm(const Stages &stages) {

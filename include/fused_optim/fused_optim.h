@@ -43,8 +43,9 @@ enum {
     FO_OPERANDS
 };
 
-/* Every rule's options start with these; its own follow. Flags are 0 or 1. FO_GIVEN_STEP is the
- * number of this update, for tensors that have no FO_STEP of their own. */
+/* Every rule's options start with these; its own follow. Flags are 0 or 1. A caller that counts for
+ * all its tensors gives the number of this call, from 1, as FO_GIVEN_STEP. They then have no
+ * counters, and the update count, the window and the average's schedule all follow from it. */
 enum {
     FO_LR,
     FO_WEIGHT_DECAY,
@@ -77,6 +78,7 @@ typedef struct {
      * value for each row and each column: as arrays if the matrices are 1 x 1, else as FO_ROW_MEANS
      * and FO_COLUMN_MEANS. The tensor's first two axes are then its columns and its rows. */
     bool factored;
+    bool keeps_params; /* it never writes FO_PARAM */
 } fo_rule;
 
 extern const fo_rule *const fo_rules[];
@@ -111,13 +113,15 @@ typedef struct {
 typedef struct {
     const float *grad_scale; /* gradients are divided by this, and written back */
     const float *found_inf;  /* nonzero: the call changes nothing */
-    /* The norm that fo_measure_gradients found, over all jobs. The next four fields need it. */
+    /* The norm that fo_measure_gradients found, over all jobs. The next five fields need it. */
     const double *grad_norm;
     double *last_grad_norm; /* receives it, unless the call only accumulates */
     double max_grad_norm;   /* gradients are scaled by min(1, max_grad_norm / (norm + norm_eps)) */
     double norm_eps;
     bool skip_nonfinite;
-    bool ema_every_call; /* calls that only accumulate advance the average too */
+    bool clip_each_tensor; /* by its own norm */
+    bool keep_grads;       /* unscaled gradients are not written back */
+    bool ema_every_call;   /* calls that only accumulate advance the average too */
     int32_t accumulation_steps;
     int32_t ema_overwrite_every;
     double max_grad_value;

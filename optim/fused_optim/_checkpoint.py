@@ -1,5 +1,6 @@
 """Brings a checkpoint's state into the form that the kernels take, before any of it is installed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +24,9 @@ def unseal(state: dict[Any, Any]) -> None:
                 entries[key] = value.tensor
 
 
-def _restored_array(key: str, param: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
-    dtype = _state.array_dtype(key, param)
+def _restored_array(
+    key: str, param: torch.Tensor, saved: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
     if dtype == torch.bfloat16 and saved.dtype != dtype:
         dtype = torch.float32  # no saved bit is dropped to match a narrow parameter
     if saved.is_sparse:  # torch's SGD keeps its momentum so
@@ -34,16 +36,20 @@ def _restored_array(key: str, param: torch.Tensor, saved: torch.Tensor) -> torch
     return _state.empty_array(key, param, dtype).copy_(saved.detach())
 
 
-def _restored(rule: Rule, key: str, param: torch.Tensor, saved: Any) -> Any:
+def _restored(rule: Rule, key: str, param: torch.Tensor, saved: Any, dtype: torch.dtype) -> Any:
     if saved is not None and key in rule.counters:
         return Sealed(_state.new_counter(key, param, saved))
     if saved is not None and key in rule.arrays:
-        return Sealed(_restored_array(key, param, saved))
+        return Sealed(_restored_array(key, param, saved, dtype))
     return saved
 
 
 def prepared(
-    rule: Rule, groups: list[Group], own_keys: tuple[str, ...], checkpoint: dict[str, Any]
+    rule: Rule,
+    groups: list[Group],
+    own_keys: tuple[str, ...],
+    dtype_of: Callable[[str, Group, torch.Tensor], torch.dtype],
+    checkpoint: dict[str, Any],
 ) -> dict[str, Any]:
     """A checked copy of `checkpoint`. Options of ours that it lacks keep their present values."""
     if [len(group["params"]) for group in groups] != [
@@ -70,6 +76,7 @@ def prepared(
                     f"fused_optim: cannot load {name}: {problem}. Nothing was changed."
                 )
             state[saved_id] = {
-                key: _restored(rule, key, param, value) for key, value in saved.items()
+                key: _restored(rule, key, param, value, dtype_of(key, saved_group, param))
+                for key, value in saved.items()
             }
     return {**checkpoint, "state": state, "param_groups": saved_groups}

@@ -27,10 +27,15 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     _grad_norm: torch.Tensor | None = None
     _averages_in_place = False
+    _has_options = False
 
     def _initial_value(self, key: str, group: Group, state: State) -> Any:
         """What a new state entry holds."""
         return 0
+
+    def _array_dtype(self, key: str, group: Group, param: torch.Tensor) -> torch.dtype:
+        """What a state array is stored in, when it is made and when it is loaded."""
+        return _state.array_dtype(key, param, None)
 
     def _set_options(self, options: Mapping[str, Any], **own: Any) -> None:
         """Only what is turned on enters the groups, so a plain optimizer has torch's exactly."""
@@ -47,12 +52,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._apply_defaults()
 
     def _apply_defaults(self) -> None:
+        self._has_options = True
         # Only on request: trainers treat an optimizer with this flag differently.
         if self.defaults.get("fused"):
             self._step_supports_amp_scaling = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self.param_groups and isinstance(param_group, dict):
+        if self._has_options and isinstance(param_group, dict):
             in_use = _options.options_in(self.param_groups[0])
             _options.common_options([self.param_groups[0], in_use | param_group])
             param_group.update(in_use | param_group)
@@ -162,8 +168,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         ):
             if (value := old.get(key)) is None:
                 value = shared[key] if key in shared else self._initial_value(key, group, old)
-            make = _state.new_counter if key in self._rule.counters else _state.new_array
-            state[key] = make(key, param, value if key in self._rule.counters else float(value))
+            if key in self._rule.counters:
+                state[key] = _state.new_counter(key, param, value)
+            else:
+                state[key] = _state.new_array(
+                    key, param, float(value), self._array_dtype(key, group, param)
+                )
         return state
 
     # Stages
@@ -207,7 +217,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         """As in torch, but state keeps its precision, and options that it lacks keep their values."""
 
         def prepare(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-            return _checkpoint.prepared(self._rule, self.param_groups, self._own_keys, checkpoint)
+            return _checkpoint.prepared(
+                self._rule, self.param_groups, self._own_keys, self._array_dtype, checkpoint
+            )
 
         with self.register_load_state_dict_pre_hook(prepare):  # after the user's hooks
             super().load_state_dict(state_dict)

@@ -27,7 +27,19 @@ def constant(value: float) -> Source:
 BETAS = {"beta1": Source("betas", 0), "beta2": Source("betas", 1)}
 
 _COMMON = {name: optional(name) for name in ("decoupled_weight_decay", "maximize")}
-_COMMON["given_step"] = constant(0)
+# Forms of a rule that only other front ends ask for.
+_COMMON |= dict.fromkeys(
+    (
+        "given_step",
+        "lr_in_buffer",
+        "eps_inside_sqrt",
+        "eps_before_correction",
+        "no_bias_correction",
+        "eps_outside_max",
+        "eps_in_square",
+    ),
+    constant(0),
+)
 _STAGES = {
     "max_grad_norm": optional("max_grad_norm"),
     "max_grad_value": optional("max_grad_value"),
@@ -36,6 +48,8 @@ _STAGES = {
     "ema_decay": optional("ema_decay", -1),
     "ema_overwrite_every": optional("ema_overwrite_every"),
     "ema_every_call": constant(False),
+    "clip_each_tensor": constant(False),
+    "keep_grads": constant(False),
     "norm_eps": constant(1e-6),  # as in torch.nn.utils.clip_grad_norm_
 }
 

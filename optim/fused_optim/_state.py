@@ -33,9 +33,9 @@ def has_kernels(group: Group, param: torch.Tensor) -> bool:
     )
 
 
-def array_dtype(key: str, param: torch.Tensor) -> torch.dtype:
+def array_dtype(key: str, param: torch.Tensor, chosen: torch.dtype | None) -> torch.dtype:
     """The parameter's, except that squared gradients would underflow in fp16."""
-    if param.dtype == torch.bfloat16 and key not in _WIDE_ARRAYS:
+    if param.dtype == torch.bfloat16 and chosen is None and key not in _WIDE_ARRAYS:
         return param.dtype
     return torch.promote_types(param.dtype, torch.float32)
 
@@ -54,8 +54,7 @@ def empty_array(key: str, param: torch.Tensor, dtype: torch.dtype) -> torch.Tens
     return torch.empty_like(param, dtype=dtype)
 
 
-def new_array(key: str, param: torch.Tensor, value: float) -> torch.Tensor:
-    dtype = array_dtype(key, param)
+def new_array(key: str, param: torch.Tensor, value: float, dtype: torch.dtype) -> torch.Tensor:
     if key == "ema":
         return param.detach().to(dtype, copy=True)
     return empty_array(key, param, dtype).fill_(

@@ -51,8 +51,10 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
                 if _state.has_kernels(group, param):
                     state = self.state[param]
                     state["step"] = _state.new_counter("step", param, 0)
-                    if state["sum"].dtype != _state.array_dtype("sum", param):
-                        state["sum"] = _state.new_array("sum", param, initial_accumulator_value)
+                    if state["sum"].dtype != (dtype := self._array_dtype("sum", group, param)):
+                        state["sum"] = _state.new_array(
+                            "sum", param, initial_accumulator_value, dtype
+                        )
 
     def _initial_value(self, key: str, group: Group, state: State) -> Any:
         return self.defaults["initial_accumulator_value"] if key == "sum" else 0

@@ -1,0 +1,29 @@
+/* Not an optimizer: writes the L2 norm of each tensor's staged gradient to its scalar. */
+#pragma once
+
+#include "rules/rule.h"
+
+FO_OPTIONS(l2norm, unused);
+FO_NO_STATES(l2norm);
+FO_RULE(l2norm, .scalars = "norm", .keeps_params = true);
+
+typedef struct {
+    real unused;
+} l2norm_coefficients;
+
+FO_INLINE void l2norm_prepare(l2norm_coefficients *c, const l2norm_options *o, fo_progress *at) {
+    at->measures_only_grad = true;
+}
+
+FO_INLINE void l2norm_measure(const l2norm_coefficients *c, vec param, vec grad, l2norm_state *s,
+                              vec_sums *sums) {
+    add_square(sums, grad);
+}
+
+FO_INLINE void l2norm_conclude(l2norm_coefficients *c, const l2norm_options *o, fo_progress *at,
+                               const fo_sums *sums, double size) {
+    at->scalar[0] = sums_norm(sums);
+    at->idle = true;
+}
+
+FO_INLINE void l2norm_update(const l2norm_coefficients *c, vec *param, vec grad, l2norm_state *s) {}
