@@ -145,4 +145,4 @@ every_optimizer = pytest.mark.parametrize("case", ONE_EACH, ids=lambda case: cas
 every_namesake = pytest.mark.parametrize(
     "case", [case for case in ONE_EACH if case.has_namesake], ids=lambda case: case.name
 )
-NAMESAKES = ["Muon", *(case.name for case in ONE_EACH if case.has_namesake)]
+NAMESAKES = ["Muon", "SparseAdam", *(case.name for case in ONE_EACH if case.has_namesake)]

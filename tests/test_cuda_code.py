@@ -77,9 +77,11 @@ def test_main_loops_move_only_128_bits_at_a_time():
             if (found := re.search(r"\b(LDG?|STG?)\.E\S*", text))
         ]
         measures = "Lb1E" in name
-        assert any(move.startswith("LDG") for move in moves), name
-        assert measures or any(move.startswith("STG") for move in moves), name
-        assert all(".128" in move for move in moves), name
+        assert any(move.startswith("LDG.E.128") for move in moves), name
+        assert measures or any(move.startswith("STG.E.128") for move in moves), name
+        # A block of int8 state is 8 codes and a scale.
+        widths = (".128", ".64", ".U8") if "mixed" in name else (".128",)
+        assert all(any(width in move for width in widths) for move in moves), name
 
 
 def test_main_loops_load_before_they_compute():

@@ -8,7 +8,7 @@ import torch
 
 import fused_optim
 from cases import NAMESAKES, Case
-from helpers import assert_matches, clones, make_params, set_grads, train
+from helpers import assert_matches, clones, make_params, params_of, set_grads
 
 common = pytest.importorskip("torch.testing._internal.common_optimizers")
 INFOS = [info for info in common.optim_db if info.optim_cls.__name__ in NAMESAKES]
@@ -30,7 +30,12 @@ def test_valid_inputs(info, device):
         # Torch's capturable code, and a tensor hyperparameter, compute scalars in fp32.
         theirs = Case(cls.__name__).oracle(clones(params), **copy.deepcopy(given.kwargs))
         in_fp32 = given.kwargs.get("capturable") or "tensor(" in repr(given.kwargs)
-        train(ours, theirs, steps=8)
+        for _ in range(8):
+            set_grads(params, copies := params_of(theirs))
+            for param in (*params, *copies) if cls is fused_optim.SparseAdam else ():
+                param.grad = param.grad.relu().to_sparse()
+            ours.step()
+            theirs.step()
         limit = 2e-3 if cls is fused_optim.Muon else 1e-4 if in_fp32 else 1e-9
         assert_matches(ours, theirs, rtol=limit, atol=limit)
 
@@ -50,7 +55,7 @@ def test_invalid_inputs(info):
                 pytest.raises(error.error_type, match=error.error_regex),
             ):
                 cls(params, **options)
-        elif "sparse" in error.error_regex.lower():
+        elif "sparse" in error.error_regex.lower() and cls is not fused_optim.SparseAdam:
             cls(params, **options).step()  # accepted on purpose
         else:
             optimizer = cls(params, **options)

@@ -16,7 +16,7 @@ typedef struct {
 /* Byte offsets from the start of the tables. Only those before `uploaded` are filled by the host.
  */
 typedef struct {
-    size_t tensors, chunk_starts, groups, axes, uploaded;
+    size_t tensors, chunk_starts, groups, axes, sparse, uploaded;
     size_t coefficients, chunk_sums, tensor_sums, factors, end;
     int32_t chunk_size;
 } memory_map;
@@ -29,6 +29,11 @@ static int64_t chunks_in(int64_t size, int32_t chunk_size) {
 
 static size_t starts_bytes(const fo_job *job) {
     return aligned(((size_t)job->tensor_count + 1) * sizeof(int64_t));
+}
+
+static int64_t work_size(const fo_job *job, const fo_tensor *tensor) {
+    const fo_sparse *sparse = sparse_of(job->sparse, tensor);
+    return covers_only_rows(tensor, sparse) ? sparse->count * sparse->width : tensor->size;
 }
 
 static size_t scratch_bytes(const fo_tensor *tensor, int64_t size) {
@@ -71,7 +76,7 @@ static char *attach_factors(fo_tensor *tensor, fo_axis *all_axes, char *scratch)
 
 static memory_map map_memory(const fo_job *job) {
     int64_t elements = 0;
-    for (int32_t i = 0; i < job->tensor_count; i++) elements += job->tensors[i].size;
+    for (int32_t i = 0; i < job->tensor_count; i++) elements += work_size(job, &job->tensors[i]);
     const size_t tensors = (size_t)job->tensor_count;
     memory_map map = {.chunk_size = job->backend->chunk_size(elements)};
     const size_t most_chunks = (size_t)chunks_in(elements, map.chunk_size) + tensors;
@@ -80,7 +85,8 @@ static memory_map map_memory(const fo_job *job) {
     map.chunk_starts = aligned(tensors * sizeof(fo_tensor));
     map.groups = map.chunk_starts + starts_bytes(job);
     map.axes = map.groups + aligned((size_t)job->group_count * sizeof(fo_group));
-    map.uploaded = map.axes + aligned((size_t)job->axis_count * sizeof(fo_axis));
+    map.sparse = map.axes + aligned((size_t)job->axis_count * sizeof(fo_axis));
+    map.uploaded = map.sparse + aligned((size_t)job->sparse_count * sizeof(fo_sparse));
     map.coefficients = map.uploaded;
     map.chunk_sums = map.coefficients + tensors * FO_COEFFICIENT_BYTES;
     map.tensor_sums = map.chunk_sums + (sums ? most_chunks * sizeof(fo_sums) : 0);
@@ -96,11 +102,14 @@ fo_memory fo_memory_needed(const fo_job *job) {
     return (fo_memory){header + map.end, 0};
 }
 
-static int layout_of(const fo_tensor *tensor, const fo_stages *stages) {
+static int layout_of(const fo_job *job, const fo_tensor *tensor) {
+    const fo_stages *stages = &job->stages;
     const int format = tensor->format[FO_PARAM];
     if (format == FO_F64) return FO_LAYOUT_f64;
     const bool staged = (stages->grad_scale && !stages->keep_grads) ||
                         stages->max_grad_value != 0 || tensor->arrays >= FO_BIT(FO_ACCUMULATOR);
+    /* A CPU expands int8 state outside its kernels. */
+    if (tensor->sparse || (tensor->compact && job->backend->upload)) return FO_LAYOUT_mixed;
     if (staged || format == FO_F16 || !tensor->data[FO_GRAD]) return FO_LAYOUT_mixed;
     for (int array = FO_GRAD; array < FO_ACCUMULATOR; array++)
         if (tensor->data[array] && tensor->format[array] != format) return FO_LAYOUT_mixed;
@@ -114,7 +123,7 @@ static const fo_tensor *sort_by_layout(const fo_job *job, fo_tensor *sorted, fo_
     int32_t next[FO_LAYOUT_COUNT] = {0};
     bool in_order = true;
     for (int32_t i = 0; i < job->tensor_count; i++) {
-        layouts[i] = layout_of(&job->tensors[i], &job->stages);
+        layouts[i] = layout_of(job, &job->tensors[i]);
         next[layouts[i]]++;
         in_order &= i == 0 || layouts[i - 1] <= layouts[i];
     }
@@ -124,8 +133,13 @@ static const fo_tensor *sort_by_layout(const fo_job *job, fo_tensor *sorted, fo_
         next[layout] = first;
         first += segments[layout].tensor_count;
     }
-    if (in_order && !job->backend->upload && !fo_rules[job->rule]->factored) return job->tensors;
-    for (int32_t i = 0; i < job->tensor_count; i++) sorted[next[layouts[i]]++] = job->tensors[i];
+    if (in_order && !job->backend->upload && !fo_rules[job->rule]->factored && !job->sparse_count)
+        return job->tensors;
+    for (int32_t i = 0; i < job->tensor_count; i++) {
+        fo_tensor *place = &sorted[next[layouts[i]]++];
+        *place = job->tensors[i];
+        place->size = work_size(job, place);
+    }
     return sorted;
 }
 
@@ -154,6 +168,9 @@ fo_error fo_begin(const fo_job *job) {
     if (job->axis_count)
         memcpy(host + map.axes, job->axes, (size_t)job->axis_count * sizeof(fo_axis));
 
+    if (job->sparse_count)
+        memcpy(host + map.sparse, job->sparse, (size_t)job->sparse_count * sizeof(fo_sparse));
+
     char *scratch = device + map.factors;
     for (int32_t i = 0; map.end > map.factors && i < job->tensor_count; i++)
         if (tensors[i].data[FO_ROW_MEANS])
@@ -167,6 +184,7 @@ fo_error fo_begin(const fo_job *job) {
         .applies = &work->applies,
         .groups = (const fo_group *)(device + map.groups),
         .axes = (const fo_axis *)(device + map.axes),
+        .sparse = (const fo_sparse *)(device + map.sparse),
         .coefficients = device + map.coefficients,
         .chunk_sums = (fo_sums *)(device + map.chunk_sums),
         .tensor_sums = (fo_sums *)(device + map.tensor_sums),

@@ -14,6 +14,7 @@ enum {
     FO_REPORT_NORM = 8,
     FO_ADD_L2 = 16,
     FO_MEASURE_ONLY_GRAD = 32,
+    FO_ROUND_STOCHASTICALLY = 64, /* the parameter too */
 };
 
 /* All that a chunk needs to know of this call. Uniform over a tensor, and so is every branch. */
@@ -48,6 +49,7 @@ FO_INLINE bool pass_runs(fo_pass pass, const coefficients *c) {
 }
 
 FO_INLINE bool pass_knows(fo_pass pass, int array) {
+    if (array == FO_MASTER) return FO_THIS_LAYOUT == FO_LAYOUT_mixed && pass.rule != FO_RULE_norm;
     if (array >= FO_ACCUMULATOR) return !FO_PLAIN && !(pass.measuring && array == FO_AVERAGE);
     if (array == FO_PARAM) return pass.rule != FO_RULE_norm;
     return array < FO_STATE + rule_state_count(pass.rule);
@@ -55,7 +57,7 @@ FO_INLINE bool pass_knows(fo_pass pass, int array) {
 
 FO_INLINE bool pass_reads(fo_pass pass, const coefficients *c, int array) {
     if (pass.measuring && array == rule_scratch(pass.rule)) return false;
-    if (pass.measuring && array != FO_GRAD && array < FO_ACCUMULATOR &&
+    if (pass.measuring && array != FO_GRAD && array != FO_ACCUMULATOR &&
         (c->actions & FO_MEASURE_ONLY_GRAD))
         return false;
     return pass_knows(pass, array) &&
@@ -79,7 +81,10 @@ FO_INLINE int format_of(const uint8_t *formats, int array) {
  */
 FO_INLINE vec_halves encode_array(int rule, const coefficients *c, int array, int format, vec x,
                                   vec_bits phase) {
-    if (array < FO_STATE || array == rule_scratch(rule)) return encode_nearest(format, x);
+    if (array == FO_MASTER) return vec_upper_halves(vec_to_bits(x));
+    const bool is_state = array >= FO_STATE && array != rule_scratch(rule);
+    if (!is_state && !(array == FO_PARAM && (c->actions & FO_ROUND_STOCHASTICALLY)))
+        return encode_nearest(format, x);
     /* An odd multiple of a uniform seed is uniform, so each array gets noise of its own. */
     return encode_stochastic(format, x, phase + c->seed * (1U + 0x2545F492U * (unsigned)array));
 }
@@ -100,7 +105,8 @@ FO_INLINE vec staged_gradient(const coefficients *c, vec *values) {
 }
 
 FO_INLINE void advance_average(const coefficients *c, int param_format, vec *values) {
-    const vec param = round_to_format(param_format, values[FO_PARAM]);
+    const bool exact = (c->reads & FO_BIT(FO_MASTER)) || (c->actions & FO_ROUND_STOCHASTICALLY);
+    const vec param = exact ? values[FO_PARAM] : round_to_format(param_format, values[FO_PARAM]);
     const vec average = values[FO_AVERAGE];
     values[FO_AVERAGE] =
         c->average_gain == 1 ? param : average + c->average_gain * (param - average);
@@ -110,6 +116,10 @@ FO_INLINE void advance_average(const coefficients *c, int param_format, vec *val
 /* `values` holds one vec for each array. */
 FO_INLINE void run_pipeline(fo_pass pass, const coefficients *c, int param_format, vec *values,
                             vec_sums *sums) {
+#if !FO_DOUBLE
+    if (pass_reads(pass, c, FO_MASTER))
+        values[FO_PARAM] = join_master(param_format, values[FO_PARAM], values[FO_MASTER]);
+#endif
     const vec grad = staged_gradient(c, values);
     rule_state state;
     FO_UNROLL
@@ -123,4 +133,8 @@ FO_INLINE void run_pipeline(fo_pass pass, const coefficients *c, int param_forma
     FO_UNROLL
     for (int i = 0; i < FO_MAX_STATES; i++) values[FO_STATE + i] = state.array[i];
     if (pass_writes(pass, c, FO_AVERAGE)) advance_average(c, param_format, values);
+#if !FO_DOUBLE
+    if (pass_writes(pass, c, FO_MASTER))
+        split_master(param_format, &values[FO_PARAM], &values[FO_MASTER]);
+#endif
 }

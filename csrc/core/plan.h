@@ -15,6 +15,7 @@ typedef struct {
     const int64_t *cost_starts;  /* likewise in elements, for sharing work among CPU threads */
     const fo_group *groups;
     const fo_axis *axes;
+    const fo_sparse *sparse;
     char *coefficients;
     fo_sums *chunk_sums, *tensor_sums;
     double *norm;
@@ -70,6 +71,17 @@ FO_INLINE int32_t find_tensor(const int64_t *starts, const fo_segment *segment, 
         count -= half;
     }
     return low;
+}
+
+FO_INLINE const fo_sparse *sparse_of(const fo_sparse *list, const fo_tensor *tensor) {
+    return tensor->sparse ? &list[tensor->sparse - 1] : NULL;
+}
+
+/* Whether a tensor's chunks run over its gradient's entries, and not over all its elements. Its
+ * `size` in a plan is then that of the entries. */
+FO_INLINE bool covers_only_rows(const fo_tensor *tensor, const fo_sparse *sparse) {
+    return sparse && sparse->zero_grad == FO_ZERO_KEEPS_ALL &&
+           !(tensor->arrays & (FO_BIT(FO_ACCUMULATOR) | FO_BIT(FO_AVERAGE)));
 }
 
 FO_INLINE int format_bytes(int format) {

@@ -65,7 +65,8 @@ FO_INLINE fo_progress read_progress(const fo_stages *stages, const fo_tensor *te
     fo_progress at;
     at.lr = read_option(group, FO_LR);
     at.step = tensor->data[FO_STEP] ? COUNTER(counts, FO_STEP) : given_window(stages, group);
-    at.param_epsilon = format_epsilon(tensor->format[FO_PARAM]);
+    at.param_epsilon =
+        format_epsilon(tensor->data[FO_MASTER] ? (int)FO_F32 : tensor->format[FO_PARAM]);
     at.form = form_of(tensor);
     at.gradient_scale = 1;
     at.idle = at.measures_only_grad = false;
@@ -129,6 +130,7 @@ FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const
     c->scale = at.gradient_scale * (FO_PLAIN ? c->unscale : 1);
     c->limit = plan->stages.max_grad_value;
     c->seed = rounding_seed(at.step);
+    if (plan->stages.stochastic_rounding) c->actions |= FO_ROUND_STOCHASTICALLY;
     c->actions |= FO_APPLY_RULE | (c->l2 != 0 ? FO_ADD_L2 : 0);
     if (at.measures_only_grad && c->l2 == 0) c->actions |= FO_MEASURE_ONLY_GRAD;
     c->reads |= tensor->arrays & ~FO_BIT(FO_AVERAGE);
@@ -167,7 +169,7 @@ FO_INLINE void decide(int rule, coefficients *c, const fo_plan *plan, const fo_t
         c->reads = grad | accumulator;
         return;
     }
-    if (stages->grad_scale && !stages->keep_grads) c->reads = c->writes = grad;
+    if (stages->grad_scale && !stages->keep_grads && !tensor->sparse) c->reads = c->writes = grad;
     if (!now.closes && grad) {
         c->actions |= FO_KEEP_SUM;
         c->reads |= grad | accumulator;
@@ -180,6 +182,8 @@ FO_INLINE void decide(int rule, coefficients *c, const fo_plan *plan, const fo_t
     if (now.closes && now.has_grads) plan_update(rule, c, plan, tensor, counts, now.calls);
     if (tensor->data[FO_AVERAGE] && (now.closes || stages->ema_every_call))
         plan_average(c, stages, given, counts);
+    if (c->reads & FO_BIT(FO_PARAM)) c->reads |= tensor->arrays & FO_BIT(FO_MASTER);
+    if (c->writes & FO_BIT(FO_PARAM)) c->writes |= tensor->arrays & FO_BIT(FO_MASTER);
 }
 
 FO_INLINE void commit(int rule, const fo_plan *plan, const fo_segment *segment, int32_t index,

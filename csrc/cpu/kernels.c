@@ -1,9 +1,7 @@
 /* The CPU kernels. Compiled once for each instruction set (FO_ISA) and layout (FO_LAYOUT). */
 #include "core/prepare.h"
+#include "cpu/chunks.h"
 #include "cpu/squares.h"
-
-typedef void span_kernel(const coefficients *c, const fo_tensor *tensor, const fo_span *span,
-                         fo_sums *total);
 
 #define KERNEL(name, rule, measuring)                                                     \
     static void name(const coefficients *c, const fo_tensor *tensor, const fo_span *span, \
@@ -24,22 +22,6 @@ static span_kernel *const update_kernels[FO_RULE_COUNT] = {FO_RULES(X)};
 static span_kernel *const measure_kernels[] = {FO_MEASURES(X)};
 #undef X
 
-static fo_sums run_tiles(const fo_plan *plan, fo_pass pass, const coefficients *c,
-                         const fo_tensor *tensor, int64_t begin, int64_t end) {
-    span_kernel *const kernel = (pass.measuring ? measure_kernels : update_kernels)[pass.rule];
-    fo_tiles tiles;
-    fo_sums total = sums_zero();
-    for (int64_t index = begin; index < end; index += FO_TILE) {
-        const fo_span span = gathered_span(plan, pass, c, tensor, index,
-                                           index + FO_TILE < end ? index + FO_TILE : end, &tiles);
-        kernel(c, tensor, &span, &total);
-        for (int array = 0; tensor->strided >> array; array++)
-            if ((tensor->strided & FO_BIT(array)) && pass_writes(pass, c, array))
-                fo_scatter(plan, tensor, array, index, span.count, tiles.of[array]);
-    }
-    return total;
-}
-
 FO_INLINE void run_chunk(const fo_plan *plan, const fo_task *task, int32_t which, int64_t chunk) {
     const fo_pass pass = {task->rule, task->kind == FO_MEASURE};
     const fo_tensor *tensor = &plan->tensors[which];
@@ -49,12 +31,17 @@ FO_INLINE void run_chunk(const fo_plan *plan, const fo_task *task, int32_t which
         begin + plan->chunk_size < tensor->size ? begin + plan->chunk_size : tensor->size;
     if (task->kind == FO_UPDATE) {
         if (!pass_runs(pass, c)) return;
-        const fo_span span = span_of(tensor, begin, end);
-        if (tensor->strided) run_tiles(plan, pass, c, tensor, begin, end);
-        else update_kernels[pass.rule](c, tensor, &span, NULL);
+        span_kernel *const kernel = update_kernels[pass.rule];
+        if (tiled_arrays(tensor)) {
+            run_tiled_chunk((chunk_run){plan, pass, kernel, tensor, PREFETCH_BYTES}, c, begin, end);
+        } else {
+            const fo_span span = span_of(tensor, begin, end);
+            kernel(c, tensor, &span, NULL);
+        }
     } else if (task->kind == FO_MEASURE) {
+        const chunk_run run = {plan, pass, measure_kernels[pass.rule], tensor, PREFETCH_BYTES};
         plan->chunk_sums[plan->chunk_starts[which] + chunk] =
-            pass_runs(pass, c) ? run_tiles(plan, pass, c, tensor, begin, end) : sums_zero();
+            pass_runs(pass, c) ? run_tiled_chunk(run, c, begin, end) : sums_zero();
     } else if (needs_factors(c, tensor)) {
         if (task->kind == FO_SUM_SQUARES) sum_squares(plan, c, which, chunk);
         else finish_lines(task->kind, plan, c, which, chunk, 0, 1);
@@ -75,7 +62,7 @@ static void run_chunks(const fo_plan *plan, const fo_task *task, int64_t begin, 
 
 /* Whether `decide` treats the two alike, given equal counters. */
 FO_INLINE bool same_kind(const fo_tensor *a, const fo_tensor *b) {
-    return a->group == b->group && a->arrays == b->arrays &&
+    return a->group == b->group && a->arrays == b->arrays && !a->sparse == !b->sparse &&
            a->format[FO_PARAM] == b->format[FO_PARAM] &&
            a->format[FO_SCALAR] == b->format[FO_SCALAR] && form_of(a) == form_of(b);
 }

@@ -8,6 +8,7 @@ typedef struct {
     char *data[FO_ARRAYS]; /* of the first element */
     int64_t index;         /* of the first element in its tensor */
     int64_t count;
+    int64_t prefetch_bytes;
 } fo_span;
 
 /* Does a chunk task's work on tensors and chunks whose cost starts in [begin, end). */

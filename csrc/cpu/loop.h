@@ -43,6 +43,7 @@ enum { BUNDLE = FO_THIS_LAYOUT == FO_LAYOUT_mixed ? 4 : 1 };
 /* What one turn of a loop handles: whole vecs, or the first lanes of one. */
 typedef struct {
     int vecs, lanes;
+    int64_t prefetch_bytes;
 } stride;
 
 /* Where a loop stands in its span. */
@@ -76,7 +77,7 @@ FO_INLINE void load_as(int format, const char *data, int64_t offset, stride by,
     const char *from = data + offset * format_bytes(format);
     FO_UNROLL
     for (int i = 0; i < by.vecs; i++, from += bytes) {
-        if (i * bytes % 64 == 0) __builtin_prefetch(from + PREFETCH_BYTES);
+        if (i * bytes % 64 == 0) __builtin_prefetch(from + by.prefetch_bytes);
 #if !FO_DOUBLE
         if (format != FO_F32) {
             vec_halves stored;
@@ -150,44 +151,17 @@ FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tenso
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++) formats[array] = tensor->format[array];
 
+    const int64_t ahead = FO_PLAIN ? PREFETCH_BYTES : span.prefetch_bytes;
     vec_sums sums = vec_sums_zero();
     cursor at = start_of(&span);
     for (; at.offset + (int64_t)BUNDLE * FO_LANES <= span.count; at = advanced(at, BUNDLE))
-        run_lanes(pass, &c, formats, &span, at, (stride){BUNDLE, FO_LANES}, &sums);
+        run_lanes(pass, &c, formats, &span, at, (stride){BUNDLE, FO_LANES, ahead}, &sums);
     for (; at.offset < span.count; at = advanced(at, 1)) {
         const int lanes =
             span.count - at.offset < FO_LANES ? (int)(span.count - at.offset) : FO_LANES;
         vec_sums tail = sums;
-        run_lanes(pass, &c, formats, &span, at, (stride){1, lanes}, &tail);
+        run_lanes(pass, &c, formats, &span, at, (stride){1, lanes, ahead}, &tail);
         if (pass.measuring) sums = vec_sums_select(vec_iota() < (real)lanes, tail, sums);
     }
     if (pass.measuring) sums_add(total, vec_sums_total(sums));
-}
-
-FO_INLINE fo_span span_of(const fo_tensor *tensor, int64_t begin, int64_t end) {
-    fo_span span = {.index = begin, .count = end - begin};
-    FO_UNROLL
-    for (int array = 0; array < FO_ARRAYS; array++)
-        if (tensor->data[array] && !(tensor->strided & FO_BIT(array)))
-            span.data[array] = (char *)tensor->data[array] +
-                               begin * format_bytes(format_of(tensor->format, array));
-    return span;
-}
-
-typedef struct {
-    _Alignas(64) char of[FO_ARRAYS][FO_TILE * sizeof(real)];
-} fo_tiles;
-
-/* A span of a tile at most, in which tiles stand in for strided arrays. */
-FO_INLINE fo_span gathered_span(const fo_plan *plan, fo_pass pass, const coefficients *c,
-                                const fo_tensor *tensor, int64_t begin, int64_t end,
-                                fo_tiles *tiles) {
-    fo_span span = span_of(tensor, begin, end);
-    for (int array = 0; tensor->strided >> array; array++) {
-        if (!(tensor->strided & FO_BIT(array))) continue;
-        span.data[array] = tiles->of[array];
-        if (pass_reads(pass, c, array))
-            fo_gather(plan, tensor, array, begin, span.count, tiles->of[array]);
-    }
-    return span;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/factors.h"
-#include "cpu/loop.h"
+#include "cpu/spans.h"
 
 /* The squares of a tile of gradients, as the rule will see them. */
 static void square_tile(const fo_plan *plan, const coefficients *c, const fo_tensor *tensor,
@@ -10,11 +10,12 @@ static void square_tile(const fo_plan *plan, const coefficients *c, const fo_ten
     const fo_pass pass = {FO_RULE_norm, true};
     const coefficients local = *c;
     fo_tiles tiles;
-    const fo_span span = gathered_span(plan, pass, c, tensor, begin, end, &tiles);
+    const fo_span span = gathered_span(plan, pass, c, tensor, (piece){begin, end, -1}, &tiles);
     for (int64_t offset = 0; offset < span.count; offset += FO_LANES) {
         vec values[1][FO_ARRAYS];
         if (offset + FO_LANES <= span.count)
-            load_lanes(pass, &local, tensor->format, &span, offset, (stride){1, FO_LANES}, values);
+            load_lanes(pass, &local, tensor->format, &span, offset,
+                       (stride){1, FO_LANES, PREFETCH_BYTES}, values);
         else
             load_lanes(pass, &local, tensor->format, &span, offset,
                        (stride){1, (int)(span.count - offset)}, values);

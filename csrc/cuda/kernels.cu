@@ -5,9 +5,9 @@
 
 namespace FO_JOIN(fo, FO_LAYOUT) {
 
-/* Caps registers at 80 or 168 a thread, so that an SM has at least 48 KB of Adam's loads in flight.
+/* Caps registers at 96 or 168 a thread, so that an SM has at least 40 KB of Adam's loads in flight.
  */
-constexpr int RESIDENT_BLOCKS = FO_PLAIN ? 6 : 3;
+constexpr int RESIDENT_BLOCKS = FO_PLAIN ? 5 : 3;
 
 template <int rule, bool measuring>
 __global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_BLOCKS) void chunk_kernel(
@@ -25,9 +25,8 @@ __global__ __launch_bounds__(FO_BLOCK_THREADS,
     tensor_thread(&plan, &task, blockIdx.x, threadIdx.x);
 }
 
-__global__
-__launch_bounds__(FO_BLOCK_THREADS) void factor_kernel(const __grid_constant__ fo_plan plan,
-                                                       const __grid_constant__ fo_task task) {
+__global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_BLOCKS) void factor_kernel(
+    const __grid_constant__ fo_plan plan, const __grid_constant__ fo_task task) {
     factor_thread(&plan, &task, blockIdx.x, threadIdx.x);
 }
 

@@ -12,10 +12,11 @@ FO_INLINE real sum_line(const fo_plan *plan, const coefficients *c, const fo_ten
     const fo_axis *along = &plan->axes[tensor->first_axis + axis];
     int64_t offsets[FO_ARRAYS];
     find_offsets(plan, tensor, index, offsets);
+    const int64_t step = axis == 0 ? 1 : plan->axes[tensor->first_axis].size;
     real sum = 0;
     for (int64_t i = 0; i < count; i++) {
         vec values[FO_ARRAYS];
-        load_elements(pass, c, tensor, offsets, values);
+        load_elements(pass, c, plan, tensor, index + i * step, offsets, values);
         const vec grad = staged_gradient(c, values);
         sum += grad * grad;
         FO_UNROLL

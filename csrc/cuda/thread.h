@@ -3,89 +3,7 @@
 
 #include "core/elements.h"
 #include "core/prepare.h"
-#include "cuda/launch.h"
-
-/* Elements that a thread handles at once: one packet of the narrowest format in the layout. */
-enum { WIDTH = FO_DOUBLE ? 2 : FO_THIS_LAYOUT == FO_LAYOUT_f32 ? 4 : 8 };
-enum { MOST_PACKETS = FO_THIS_LAYOUT == FO_LAYOUT_mixed ? 2 : 1 };
-
-/* WIDTH elements of one array, as stored. Every index is a constant, so it lives in registers. */
-typedef struct {
-    fo_packet packet[MOST_PACKETS];
-} bundle;
-
-#ifdef __CUDACC__
-/* Addresses come from a table, so nvcc must be told that they are global and move as one piece. */
-FO_INLINE fo_packet load_packet(const char *from) {
-    __builtin_assume(__isGlobal(from));
-    const uint4 x = *(const uint4 *)from;
-    const fo_packet packet = {{x.x, x.y, x.z, x.w}};
-    return packet;
-}
-
-FO_INLINE void store_packet(char *to, fo_packet x) {
-    __stwb((uint4 *)to, make_uint4(x.word[0], x.word[1], x.word[2], x.word[3]));
-}
-#else
-FO_INLINE fo_packet load_packet(const char *from) { return *(const fo_packet *)from; }
-FO_INLINE void store_packet(char *to, fo_packet x) { *(fo_packet *)to = x; }
-#endif
-
-FO_INLINE bundle load_bundle(const void *data, int format, int64_t index) {
-    const char *from = (const char *)data + index * format_bytes(format);
-    bundle stored = {{{{0}}}};
-    stored.packet[0] = load_packet(from);
-    if (MOST_PACKETS == 2 && format == FO_F32)
-        stored.packet[MOST_PACKETS - 1] = load_packet(from + sizeof(fo_packet));
-    return stored;
-}
-
-FO_INLINE void store_bundle(void *data, int format, int64_t index, const bundle *stored) {
-    char *to = (char *)data + index * format_bytes(format);
-    store_packet(to, stored->packet[0]);
-    if (MOST_PACKETS == 2 && format == FO_F32)
-        store_packet(to + sizeof(fo_packet), stored->packet[MOST_PACKETS - 1]);
-}
-
-/* Formats are told apart once for each bundle, not for each element. */
-FO_INLINE void unpack(const bundle *stored, int format, vec *lanes) {
-    if (format_bytes(format) == sizeof(vec)) {
-        memcpy(lanes, stored, sizeof(bundle));
-        return;
-    }
-#if !FO_DOUBLE
-    FO_UNROLL
-    for (int known = FO_BF16; known <= FO_F16; known++) {
-        if (format != known) continue;
-        FO_UNROLL
-        for (int lane = 0; lane < WIDTH; lane++)
-            lanes[lane] = decode_half(
-                known, (vec_halves)(stored->packet[0].word[lane / 2] >> (lane % 2 * 16)));
-    }
-#endif
-}
-
-FO_INLINE bundle pack(int rule, const coefficients *c, int array, int format, int64_t index,
-                      const vec *lanes) {
-    bundle stored = {{{{0}}}};
-    if (format_bytes(format) == sizeof(vec)) {
-        memcpy(&stored, lanes, sizeof(bundle));
-        return stored;
-    }
-#if !FO_DOUBLE
-    FO_UNROLL
-    for (int known = FO_BF16; known <= FO_F16; known++) {
-        if (format != known) continue;
-        FO_UNROLL
-        for (int lane = 0; lane < WIDTH; lane++)
-            stored.packet[0].word[lane / 2] |=
-                (uint32_t)encode_array(rule, c, array, known, lanes[lane],
-                                       noise_phase(index + lane))
-                << (lane % 2 * 16);
-    }
-#endif
-    return stored;
-}
+#include "cuda/packets.h"
 
 /* All loads are issued before any arithmetic waits for one. */
 FO_INLINE void run_bundles(fo_pass pass, const coefficients *c, const fo_tensor *tensor,
@@ -93,9 +11,17 @@ FO_INLINE void run_bundles(fo_pass pass, const coefficients *c, const fo_tensor 
     bundle stored[FO_ARRAYS] = {{{{{0}}}}};
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
-        if (pass_reads(pass, c, array))
-            stored[array] =
-                load_bundle(tensor->data[array], format_of(tensor->format, array), index);
+        if (pass_reads(pass, c, array)) {
+            if (is_compact(pass, tensor, array))
+                stored[array].packet[0] = load_block(tensor->data[array], index);
+            else
+                stored[array] =
+                    load_bundle(tensor->data[array], format_of(tensor->format, array), index);
+        }
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++)
+        if (is_compact(pass, tensor, array))
+            stored[array].packet[0] = expand_block(stored[array].packet[0]);
     vec lanes[FO_ARRAYS][WIDTH] = {{0}};
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
@@ -115,23 +41,82 @@ FO_INLINE void run_bundles(fo_pass pass, const coefficients *c, const fo_tensor 
         if (!pass_writes(pass, c, array)) continue;
         const int format = format_of(tensor->format, array);
         const bundle packed = pack(pass.rule, c, array, format, index, lanes[array]);
-        store_bundle(tensor->data[array], format, index, &packed);
+        if (is_compact(pass, tensor, array))
+            store_block(c, array, tensor->data[array], index, packed.packet[0]);
+        else store_bundle(tensor->data[array], format, index, &packed);
     }
 }
 
-/* For tails, and for tensors that are strided or not aligned to a packet. */
+/* Drops a packet's first half-word, and appends another. */
+FO_INLINE fo_packet shifted_in(fo_packet x, uint32_t half) {
+    const fo_packet shifted = {{x.word[0] >> 16 | x.word[1] << 16,
+                                x.word[1] >> 16 | x.word[2] << 16,
+                                x.word[2] >> 16 | x.word[3] << 16, x.word[3] >> 16 | half << 16}};
+    return shifted;
+}
+
+/* `blocks` holds, as bf16, the blocks of int8 state that the element is in, with its turn first. */
 FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *plan,
-                           const fo_tensor *tensor, int64_t index, vec_sums *sums) {
+                           const fo_tensor *tensor, int64_t index, fo_packet *blocks,
+                           vec_sums *sums) {
     int64_t offsets[FO_ARRAYS];
     vec values[FO_ARRAYS];
     find_offsets(plan, tensor, index, offsets);
-    load_elements(pass, c, tensor, offsets, values);
-    run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), values, sums);
+    load_elements(pass, c, plan, tensor, index, offsets, values);
+#if !FO_DOUBLE
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
+        if (is_compact(pass, tensor, array))
+            values[array] = vec_from_bf16((vec_halves)blocks[array].word[0]);
+#endif
+    run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), values, sums);
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++) {
+#if !FO_DOUBLE
+        if (is_compact(pass, tensor, array)) {
+            blocks[array] =
+                shifted_in(blocks[array], encode_array(pass.rule, c, array, FO_BF16, values[array],
+                                                       noise_phase(index)));
+            continue;
+        }
+#endif
         if (pass_writes(pass, c, array))
             store_element(pass.rule, c, array, tensor->data[array],
                           format_of(tensor->format, array), offsets[array], index, values[array]);
+    }
+}
+
+/* One at a time: for tails, and for tensors that are strided, sparse or not aligned to a packet.
+ * The elements lie in one row of a sparse gradient, and in one block of int8 state. */
+FO_INLINE void run_elements(fo_pass pass, coefficients c, const fo_plan *plan,
+                            const fo_tensor *tensor, int64_t index, int count, vec_sums *sums) {
+    if (!FO_PLAIN && tensor->sparse) {
+        const fo_sparse *sparse = sparse_of(plan->sparse, tensor);
+        const int64_t row = index / sparse->width;
+        if (covers_only_rows(tensor, sparse)) { /* `row` counts entries */
+            if (repeats_row(sparse, row)) return;
+            index += (sparse->rows[row] - row) * sparse->width;
+        } else if (!pass.measuring) {
+            const int64_t entry = first_entry_from(sparse, row);
+            if (entry == sparse->count || sparse->rows[entry] != row)
+                skip_untouched(&c, sparse->zero_grad);
+            if (!pass_runs(pass, &c)) return;
+        }
+    }
+    fo_packet blocks[FO_ARRAYS] = {{{0}}};
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++)
+        if (is_compact(pass, tensor, array) && pass_reads(pass, &c, array))
+            blocks[array] = expand_block(load_block(tensor->data[array], index));
+    FO_NO_UNROLL
+    for (int i = 0; i < count; i++) run_element(pass, &c, plan, tensor, index + i, blocks, sums);
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++) {
+        if (!is_compact(pass, tensor, array) || !pass_writes(pass, &c, array)) continue;
+        FO_NO_UNROLL
+        for (int i = count; i < FO_COMPACT_BLOCK; i++) blocks[array] = shifted_in(blocks[array], 0);
+        store_block(&c, array, tensor->data[array], index, blocks[array]);
+    }
 }
 
 FO_INLINE bool moves_in_packets(fo_pass pass, const fo_tensor *tensor) {
@@ -139,7 +124,7 @@ FO_INLINE bool moves_in_packets(fo_pass pass, const fo_tensor *tensor) {
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
         if (pass_knows(pass, array)) addresses |= (uintptr_t)tensor->data[array];
-    return !tensor->strided && addresses % sizeof(fo_packet) == 0;
+    return !tensor->strided && !tensor->sparse && addresses % sizeof(fo_packet) == 0;
 }
 
 /* FO_MEASURE and FO_UPDATE: a block takes a chunk. Returns this thread's share of its sums. */
@@ -161,14 +146,13 @@ FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segme
     for (int32_t i = thread * WIDTH; i < packed; i += FO_BLOCK_THREADS * WIDTH)
         run_bundles(pass, &c, &tensor, begin + i, &sums);
     /* Sums take the same elements on the same threads whether they come in packets or not. */
-    const int32_t run = pass.measuring && !tensor.data[FO_ROW_MEANS] ? WIDTH : 1,
-                  turn = FO_BLOCK_THREADS * run;
+    const bool as_in_packets = pass.measuring && !tensor.data[FO_ROW_MEANS] && !tensor.sparse;
+    const int32_t run = as_in_packets || tensor.compact ? WIDTH : 1, turn = FO_BLOCK_THREADS * run;
     FO_NO_UNROLL
-    for (int32_t first = packed / turn * turn + thread * run; first < count; first += turn) {
-        FO_NO_UNROLL
-        for (int32_t i = first; i >= packed && i < first + run && i < count; i++)
-            run_element(pass, &c, plan, &tensor, begin + i, &sums);
-    }
+    for (int32_t i = packed / turn * turn + thread * run; i < count; i += turn)
+        if (i >= packed)
+            run_elements(pass, c, plan, &tensor, begin + i, count - i < run ? count - i : run,
+                         &sums);
     return vec_sums_total(sums);
 }
 

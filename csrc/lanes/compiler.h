@@ -12,11 +12,13 @@
 #define FO_COLD static __device__ __noinline__ __attribute__((unused))
 #define FO_UNROLL _Pragma("unroll")
 #define FO_NO_UNROLL _Pragma("unroll 1")
+#define FO_ASSUME_GLOBAL(address) __builtin_assume(__isGlobal(address))
 #else
 #define FO_INLINE static inline __attribute__((always_inline))
 #define FO_COLD static __attribute__((noinline, cold, unused))
 #define FO_UNROLL _Pragma("GCC unroll 16")
 #define FO_NO_UNROLL
+#define FO_ASSUME_GLOBAL(address) (void)0
 #endif
 
 #define FO_BIT(index) (1U << (index))

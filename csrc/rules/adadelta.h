@@ -6,7 +6,7 @@
 
 FO_OPTIONS(adadelta, rho, eps);
 FO_STATES(adadelta, square_avg, acc_delta);
-FO_RULE(adadelta, );
+FO_RULE(adadelta, .zero_grad = FO_ZERO_KEEPS_PARAM);
 
 typedef struct {
     fo_decay decay;

@@ -9,7 +9,7 @@
  * `eps_in_square` to every squared gradient. */
 FO_OPTIONS(adafactor, beta2_decay, eps1, eps2, d, decay, eps_in_square);
 FO_STATES(adafactor, variance, row_var, col_var);
-FO_RULE(adafactor, .factored = true);
+FO_RULE(adafactor, .factored = true, .zero_grad = FO_ZERO_KEEPS_PARAM, .zero_grad_unless = "decay");
 
 typedef struct {
     fo_decay decay;

@@ -5,7 +5,7 @@
 
 FO_OPTIONS(adagrad, lr_decay, eps, eps_inside_sqrt);
 FO_STATES(adagrad, sum);
-FO_RULE(adagrad, );
+FO_RULE(adagrad, .zero_grad = FO_ZERO_KEEPS_ALL);
 
 typedef struct {
     real lr, eps_inside, eps_outside;

@@ -18,7 +18,9 @@
     X(asgd) \
     X(lion) \
     X(ftrl) \
-    X(scale)
+    X(sparse_adam) \
+    X(scale) \
+    X(recode)
 
 #define FO_MEASURING_RULES(X) \
     X(lamb) \
@@ -62,7 +64,9 @@ enum {
 #include "rules/nadam.h"
 #include "rules/novograd.h"
 #include "rules/radam.h"
+#include "rules/recode.h"
 #include "rules/rmsprop.h"
 #include "rules/rprop.h"
 #include "rules/scale.h"
 #include "rules/sgd.h"
+#include "rules/sparse_adam.h"

@@ -5,7 +5,8 @@
 
 FO_OPTIONS(rmsprop, alpha, eps, momentum, centered, eps_inside_sqrt, lr_in_buffer);
 FO_STATES(rmsprop, square_avg, momentum_buffer, grad_avg);
-FO_RULE(rmsprop, .optional = {{"momentum_buffer", "momentum"}, {"grad_avg", "centered"}});
+FO_RULE(rmsprop, .optional = {{"momentum_buffer", "momentum"}, {"grad_avg", "centered"}},
+        .zero_grad = FO_ZERO_KEEPS_PARAM, .zero_grad_unless = "momentum");
 
 typedef struct {
     fo_decay decay;

@@ -7,7 +7,7 @@
  * older than that update, if calls before it were skipped or only accumulated. */
 FO_OPTIONS(rprop, eta_minus, eta_plus, step_size_min, step_size_max, starts_at_lr);
 FO_STATES(rprop, prev, step_size);
-FO_RULE(rprop, );
+FO_RULE(rprop, .zero_grad = FO_ZERO_KEEPS_PARAM);
 
 typedef struct {
     real shrink, grow, smallest, largest, lr;

@@ -6,7 +6,8 @@
 /* With `lr_in_buffer` the buffer is a velocity, a sum of -lr * grad, as in Keras. */
 FO_OPTIONS(sgd, momentum, dampening, nesterov, lr_in_buffer);
 FO_STATES(sgd, momentum_buffer);
-FO_RULE(sgd, .optional = {{"momentum_buffer", "momentum"}, {"step", "momentum"}});
+FO_RULE(sgd, .optional = {{"momentum_buffer", "momentum"}, {"step", "momentum"}},
+        .zero_grad = FO_ZERO_KEEPS_ALL, .zero_grad_unless = "momentum");
 
 typedef struct {
     real lr, momentum, grad_weight;

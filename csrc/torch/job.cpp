@@ -54,9 +54,11 @@ Job::Job(const Settings &settings, const Table &table) : device_(table.device) {
         .tensor_count = static_cast<int32_t>(table.tensors.size()),
         .group_count = static_cast<int32_t>(settings.groups.size()),
         .axis_count = static_cast<int32_t>(table.axes.size()),
+        .sparse_count = static_cast<int32_t>(table.sparse.size()),
         .tensors = table.tensors.data(),
         .groups = (groups_.empty() ? settings.groups : groups_).data(),
         .axes = table.axes.data(),
+        .sparse = table.sparse.data(),
         .stages =
             {
                 .grad_scale =
@@ -67,6 +69,8 @@ Job::Job(const Settings &settings, const Table &table) : device_(table.device) {
                 .skip_nonfinite = stages[SKIP_NONFINITE] != 0,
                 .clip_each_tensor = stages[CLIP_EACH_TENSOR] != 0,
                 .keep_grads = stages[KEEP_GRADS] != 0,
+                .stochastic_rounding =
+                    stages[STOCHASTIC_ROUNDING] != 0 && stages[MASTER_WEIGHTS] == 0,
                 .ema_every_call = stages[EMA_EVERY_CALL] != 0,
                 .accumulation_steps = static_cast<int32_t>(stages[ACCUMULATION_STEPS]),
                 .ema_overwrite_every = static_cast<int32_t>(stages[EMA_OVERWRITE_EVERY]),

@@ -58,6 +58,12 @@ int64_t span_of(const at::Tensor &tensor) {
     return span;
 }
 
+// The address of an empty operand: never read, but not null, which would mean that it is absent.
+void *nothing() {
+    alignas(16) static char place;
+    return &place;
+}
+
 // Joins neighbouring axes that every array walks as one.
 void append_axis(std::vector<fo_axis> &axes, size_t first, const fo_axis &axis) {
     bool joins = axes.size() > first;
@@ -83,11 +89,12 @@ const at::Tensor *Describer::readable(const at::Tensor &tensor, int operand,
         fail(operand, "has layout ", tensor.is_nested() ? "nested" : c10::str(tensor.layout()),
              ", but must be dense");
     const c10::NoGradGuard no_grad;
-    at::Tensor plain = (sparse_grad ? tensor.to_dense() : tensor).resolve_conj().resolve_neg();
+    at::Tensor plain = (sparse_grad ? dense_gradient(tensor) : tensor).resolve_conj().resolve_neg();
     if (convert)
         plain = plain.to(param.is_complex() ? param.scalar_type()
                                             : c10::promoteTypes(param.scalar_type(), at::kFloat));
     if (!is_plain(plain)) fail(operand, "is a kind of tensor that has no memory of its own");
+    if (sparse_grad) sparse_values_.push_back(tensor._values());
     return &stand_ins_
                 .emplace_back(StandIn{tensor, plain, (written_ & bit(operand)) && !sparse_grad})
                 .plain;
@@ -95,11 +102,16 @@ const at::Tensor *Describer::readable(const at::Tensor &tensor, int operand,
 
 void Describer::check_array(const at::Tensor &tensor, int operand, const at::Tensor &param,
                             at::IntArrayRef shape) const {
-    if (format_of(tensor.scalar_type()) == NO_FORMAT)
+    if (operand == FO_MASTER) {
+        const at::ScalarType wanted = param.dtype() == at::kHalf ? at::kFloat : at::kShort;
+        if (tensor.dtype() != wanted)
+            fail(operand, "has dtype ", tensor.dtype(), ", but a ", param.dtype(),
+                 " parameter needs ", wanted);
+    } else if (format_of(tensor.scalar_type()) == NO_FORMAT)
         fail(operand, "has dtype ", tensor.dtype(),
              ", but must be float32, float64, bfloat16, float16 or complex");
     if (operand == FO_PARAM) return;
-    if (tensor.dtype() != param.dtype() &&
+    if (operand != FO_MASTER && tensor.dtype() != param.dtype() &&
         (tensor.is_complex() != param.is_complex() || !same_precision_class(tensor, param)))
         fail(operand, "has dtype ", tensor.dtype(), ", which does not go with the parameter's ",
              param.dtype());
@@ -127,9 +139,7 @@ void *Describer::address(const at::Tensor &tensor, int operand, int64_t span) {
             fail(operand, "was made in inference mode, and cannot be updated outside it");
         changed_.push_back(impl);
     }
-    // Never read, but not null, which would mean that the operand is absent.
-    alignas(16) static char nothing;
-    if (span == 0) return &nothing;
+    if (span == 0) return nothing();
     const c10::Storage &storage = impl->unsafe_storage();
     const auto item = static_cast<int64_t>(impl->dtype().itemsize());
     const int64_t begin = impl->storage_offset() * item, end = begin + span * item;
@@ -151,6 +161,7 @@ void Describer::add_means(Operands &operands, fo_tensor &entry, const Table &tab
         const int operand = FO_ROW_MEANS + which;
         const at::Tensor *means = readable(*operands.tensor[FO_STATE + 1 + which], operand, param);
         operands.present &= ~bit(FO_STATE + 1 + which);
+        entry.arrays &= ~bit(FO_STATE + 1 + which);
         at::DimVector shape(param.sizes());
         shape[shape.size() - 1 - which] = 1;
         check_device(*means, operand, table);
@@ -166,13 +177,74 @@ void Describer::add_means(Operands &operands, fo_tensor &entry, const Table &tab
     }
 }
 
-// Elements are numbered in the order of the parameter's memory, or row by row if it is factored.
-void Describer::add_axes(const Operands &operands, fo_tensor &entry, Table &table) const {
+void Describer::add_compact(const at::Tensor &tensor, int operand, const at::Tensor &param,
+                            fo_tensor &entry) {
+    if (rule_.factored || rule_.proposes || format_of(param.scalar_type()) == FO_F64)
+        fail(operand, "is int8, which Adafactor, Muon and float64 parameters do not support");
+    const std::array<int64_t, 2> shape = {compact_rows(entry.size), FO_COMPACT_ROW_BYTES};
+    if (!is_plain(tensor) || !equal(tensor.sizes(), shape) || !tensor.is_contiguous() ||
+        tensor.storage_offset() % 16 != 0)
+        fail(operand, "is int8 with shape ", tensor.sizes(),
+             ", but must be contiguous, aligned to 16 bytes and of shape ", at::IntArrayRef(shape));
+    entry.compact |= bit(operand);
+    entry.format[operand] = FO_BF16;
+    entry.data[operand] = address(tensor, operand, tensor.numel());
+}
+
+void Describer::add_sparse(Operands &operands, fo_tensor &entry, Table &table) {
+    const at::Tensor &param = *operands.tensor[FO_PARAM], &grad = *operands.tensor[FO_GRAD];
+    check_device(grad, FO_GRAD, table);
+    if (!equal(grad.sizes(), param.sizes()))
+        fail(FO_GRAD, "has shape ", grad.sizes(), ", but the parameter needs ", param.sizes());
+    std::string problem;
+    SparseGradient sorted = sort_entries(grad, problem);
+    if (!problem.empty()) fail(FO_GRAD, problem);
+    const int64_t width = sorted.width * (param.is_complex() ? 2 : 1);
+    const bool splits_blocks = entry.compact && width % FO_COMPACT_BLOCK != 0;
+    if (splits_blocks && rule_.name == "sparse_adam")
+        fail(FO_GRAD, "has rows of ", width, ", but with int8 state they must be a multiple of 8");
+    if (splits_blocks || rule_.proposes || entry.size == 0) return; // it gets a dense stand-in
+
+    const at::Tensor &values = *readable(sorted.values, FO_GRAD, param);
+    if (&values != &sorted.values) stand_ins_.back().written = false;
+    check_array(values, FO_GRAD, param, values.sizes());
+    sorted.values = values;
+    sparse_values_.push_back(grad._values());
+    operands.present &= ~bit(FO_GRAD);
+    entry.format[FO_GRAD] = format_of(param.scalar_type()) == FO_F64 ? FO_F64 : FO_F32;
+    entry.data[FO_GRAD] = values.numel() ? const_cast<void *>(values.const_data_ptr()) : nothing();
+    table.sparse.push_back({sorted.rows.const_data_ptr<int64_t>(),
+                            sorted.order.const_data_ptr<int64_t>(), sorted.rows.numel(), width,
+                            static_cast<fo_format>(format_of(values.scalar_type())),
+                            rule_.zero_grad(settings_.groups[entry.group])});
+    entry.sparse = static_cast<int32_t>(table.sparse.size());
+    sparse_.push_back(std::move(sorted));
+}
+
+// Describes the operands that are not arrays of the parameter's shape, and takes them out of
+// `operands`.
+void Describer::add_unusual(Operands &operands, fo_tensor &entry, Table &table) {
+    for (int operand = FO_STATE; operand < FO_ACCUMULATOR; operand++) {
+        if (!(operands.present & bit(operand)) || operands.tensor[operand]->dtype() != at::kChar)
+            continue;
+        check_device(*operands.tensor[operand], operand, table);
+        add_compact(*operands.tensor[operand], operand, *operands.tensor[FO_PARAM], entry);
+        operands.present &= ~bit(operand);
+    }
+    if ((operands.present & bit(FO_GRAD)) && operands.tensor[FO_GRAD]->is_sparse())
+        add_sparse(operands, entry, table);
+    if (rule_.factored && (operands.present & bit(FO_STATE + 1))) add_means(operands, entry, table);
+}
+
+// Elements are numbered in the order of the parameter's memory, unless something needs them row by
+// row.
+void Describer::add_axes(const Operands &operands, fo_tensor &entry, Table &table,
+                         bool row_by_row) const {
     const at::Tensor &param = *operands.tensor[FO_PARAM];
     c10::SmallVector<int64_t, 8> order(param.dim());
     std::iota(order.rbegin(), order.rend(), 0);
     const bool factored = entry.data[FO_ROW_MEANS];
-    if (!factored)
+    if (!row_by_row)
         std::ranges::stable_sort(order, {}, [&](int64_t dim) { return param.stride(dim); });
 
     const size_t first = table.axes.size();
@@ -211,16 +283,23 @@ void Describer::add_axes(const Operands &operands, fo_tensor &entry, Table &tabl
     table.positions.push_back(index);
     entry.size = param->is_complex() ? 2 * elements : elements;
     entry.group = group;
-    if (rule_.factored && (operands.present & bit(FO_STATE + 1))) add_means(operands, entry, table);
-    const bool factored = entry.data[FO_ROW_MEANS], contiguous = factored || param->is_contiguous();
     entry.arrays = operands.present & (bit(FO_ARRAYS) - 1);
+    bool unusual = rule_.factored;
+    for (unsigned rest = entry.arrays & ~bit(FO_PARAM); rest; rest &= rest - 1) {
+        const at::Tensor &array = *operands.tensor[std::countr_zero(rest)];
+        unusual |= array.dtype() == at::kChar || !array.key_set().has(c10::DispatchKey::Dense);
+    }
+    if (unusual) add_unusual(operands, entry, table);
+    const bool factored = entry.data[FO_ROW_MEANS],
+               row_by_row = factored || entry.compact || entry.sparse;
+    const bool contiguous = row_by_row || param->is_contiguous();
     for (unsigned rest = operands.present; rest; rest &= rest - 1) {
         const int operand = std::countr_zero(rest);
         const at::Tensor *&tensor = operands.tensor[operand];
         const bool is_array = operand < FO_ARRAYS;
         const bool ordinary =
-            is_plain(*tensor) &&
-            (!is_array || (tensor->dtype() == dtype && equal(tensor->sizes(), shape)));
+            is_plain(*tensor) && (!is_array || (operand != FO_MASTER && tensor->dtype() == dtype &&
+                                                equal(tensor->sizes(), shape)));
         if (!ordinary) tensor = readable(*tensor, operand, *param);
         check_device(*tensor, operand, table);
         if (!is_array) check_number(*tensor, operand);
@@ -231,11 +310,13 @@ void Describer::add_axes(const Operands &operands, fo_tensor &entry, Table &tabl
             entry.strided |= bit(operand);
             span = span_of(*tensor);
         }
-        entry.format[operand] = is_array && ordinary ? format : format_of(tensor->scalar_type());
+        entry.format[operand] = is_array && ordinary            ? format
+                                : tensor->dtype() == at::kShort ? FO_BF16
+                                                                : format_of(tensor->scalar_type());
         entry.data[operand] = address(*tensor, operand, span);
     }
     if (entry.strided || factored) {
-        add_axes(operands, entry, table);
+        add_axes(operands, entry, table, row_by_row);
         overlap_.note_strides();
     }
 }
@@ -252,6 +333,9 @@ void Describer::bump_versions() const {
 }
 
 void Describer::write_back() const {
+    if (written_ & bit(FO_GRAD))
+        for (const at::Tensor &values : sparse_values_)
+            unscale_values(values, settings_.grad_scale, settings_.found_inf);
     for (const StandIn &stand_in : stand_ins_) {
         const c10::NoGradGuard no_grad;
         if (stand_in.written) stand_in.original.copy_(stand_in.plain);

@@ -3,8 +3,9 @@
 
 #include <list>
 
+#include "torch/job.h"
 #include "torch/overlap.h"
-#include "torch/step.h"
+#include "torch/sparse.h"
 
 namespace fused_optim {
 
@@ -17,8 +18,8 @@ struct Operands {
 class Describer {
   public:
     // `written` has a bit for each operand that the step may write.
-    Describer(const Rule &rule, unsigned written, size_t count)
-        : rule_(rule), written_(written), overlap_(rule, written) {
+    Describer(const Settings &settings, unsigned written, size_t count)
+        : settings_(settings), rule_(settings.rule), written_(written), overlap_(rule_, written) {
         changed_.reserve(4 * count);
     }
 
@@ -37,8 +38,13 @@ class Describer {
                                        const at::Tensor &param, at::IntArrayRef shape) const;
     void check_number(const at::Tensor &tensor, int operand) const;
     void *address(const at::Tensor &tensor, int operand, int64_t span);
-    [[gnu::noinline]] void add_axes(const Operands &operands, fo_tensor &entry, Table &table) const;
-    [[gnu::noinline]] void add_means(Operands &operands, fo_tensor &entry, const Table &table);
+    [[gnu::noinline]] void add_axes(const Operands &operands, fo_tensor &entry, Table &table,
+                                    bool row_by_row) const;
+    void add_means(Operands &operands, fo_tensor &entry, const Table &table);
+    [[gnu::noinline]] void add_unusual(Operands &operands, fo_tensor &entry, Table &table);
+    void add_compact(const at::Tensor &tensor, int operand, const at::Tensor &param,
+                     fo_tensor &entry);
+    void add_sparse(Operands &operands, fo_tensor &entry, Table &table);
     void check_device(const at::Tensor &tensor, int operand, const Table &table) const;
     template <typename... Parts>
     [[noreturn, gnu::noinline, gnu::cold]] void fail(int operand, const Parts &...parts) const {
@@ -50,12 +56,15 @@ class Describer {
         bool written;
     };
 
+    const Settings &settings_;
     const Rule &rule_;
     unsigned written_;
     size_t index_ = 0;
     OverlapCheck overlap_;
     std::vector<c10::TensorImpl *> changed_;
     std::list<StandIn> stand_ins_;
+    std::vector<SparseGradient> sparse_;
+    std::vector<at::Tensor> sparse_values_; // as the user has them
 };
 
 } // namespace fused_optim

@@ -30,6 +30,8 @@ c10::SmallVector<Axis, 6> axes_of(const Table &table, const fo_tensor &entry, in
     if (operand >= FO_ROW_MEANS)
         return {{entry.size / table.axes[entry.first_axis + operand - FO_ROW_MEANS].size, item}};
     if (operand >= FO_ARRAYS) return {};
+    if (entry.compact & bit(operand))
+        return {{compact_rows(entry.size) * FO_COMPACT_ROW_BYTES / item, item}};
     if (!(entry.strided & bit(operand))) return {{entry.size, item}};
     c10::SmallVector<Axis, 6> axes;
     for (int i = 0; i < entry.axis_count; i++) {
@@ -66,10 +68,11 @@ void for_each_extent(c10::ArrayRef<Table *> tables, unsigned operands, Visit vis
             for (unsigned rest = operands & (bit(FO_OPERANDS) - 1); rest; rest &= rest - 1) {
                 const int operand = __builtin_ctz(rest);
                 if (!entry.data[operand] || (operand < FO_ARRAYS && entry.size == 0)) continue;
-                if (operand == FO_GRAD && is_own_gradient(*table, entry)) continue;
+                if (operand == FO_GRAD && (entry.sparse || is_own_gradient(*table, entry)))
+                    continue;
                 Extent extent{reinterpret_cast<uintptr_t>(entry.data[operand]), 0, table, i,
                               operand};
-                const bool dense = operand < FO_ARRAYS && !entry.strided;
+                const bool dense = operand < FO_ARRAYS && !entry.strided && !entry.compact;
                 extent.end =
                     extent.begin +
                     (dense ? entry.size * element_bytes(entry.format[operand]) : reach(extent, 0));

@@ -23,6 +23,11 @@ int position(const auto &names, std::string_view name) {
     return static_cast<int>(found - names.begin());
 }
 
+// An option in a GPU's memory cannot be looked at without waiting, so it counts as set.
+bool is_set(const fo_group &group, int option) {
+    return group.value[option] != 0 || group.source[option];
+}
+
 } // namespace
 
 Rule::Rule(int index)
@@ -46,6 +51,7 @@ Rule::Rule(int index)
     keys[FO_ACCUMULATOR] = "accumulated_grad";
     keys[FO_WINDOW_CALLS] = "accumulated_calls";
     keys[FO_WINDOW_GRADS] = "accumulated_grad_count";
+    keys[FO_MASTER] = "master_weight";
     keys[FO_AVERAGE] = "ema";
     keys[FO_AVERAGE_STEP] = "ema_step";
     if (factored) std::copy_n(&keys[FO_STATE + 1], 2, &keys[FO_ROW_MEANS]);
@@ -65,11 +71,16 @@ const Rule &Rule::named(std::string_view name) {
 
 unsigned Rule::operands(const fo_group &group) const {
     unsigned used = always_;
-    // An option in a GPU's memory cannot be looked at without waiting, so it counts as set.
     for (const auto &[operand, option] : conditional_)
-        if (group.value[option] != 0 || group.source[option]) used |= bit(operand);
-    const bool is_given = group.value[FO_GIVEN_STEP] != 0 || group.source[FO_GIVEN_STEP];
-    return is_given ? used | STEP_IS_GIVEN : used;
+        if (is_set(group, option)) used |= bit(operand);
+    return is_set(group, FO_GIVEN_STEP) ? used | STEP_IS_GIVEN : used;
+}
+
+fo_zero_grad Rule::zero_grad(const fo_group &group) const {
+    const char *unless = fo_rules[index]->zero_grad_unless;
+    return is_set(group, FO_WEIGHT_DECAY) || (unless && is_set(group, option_index(unless)))
+               ? FO_ZERO_MATTERS
+               : fo_rules[index]->zero_grad;
 }
 
 int Rule::option_index(std::string_view option) const { return position(options, option); }

@@ -20,12 +20,11 @@ class Rule {
     static constexpr unsigned STEP_IS_GIVEN = bit(FO_OPERANDS);
     // The states and counters that it keeps under these options, a bit for each operand, and that.
     unsigned operands(const fo_group &group) const;
-    // Those of them that a parameter with so many dimensions has.
-    unsigned for_rank(unsigned operands, int64_t dims) const {
-        return factored
-                   ? operands & ~(dims < 2 ? bit(FO_STATE + 1) | bit(FO_STATE + 2) : bit(FO_STATE))
-                   : operands;
+    // Those of a factored rule that a parameter with so many dimensions has.
+    static unsigned for_rank(unsigned operands, int64_t dims) {
+        return operands & ~(dims < 2 ? bit(FO_STATE + 1) | bit(FO_STATE + 2) : bit(FO_STATE));
     }
+    fo_zero_grad zero_grad(const fo_group &group) const;
     int option_index(std::string_view option) const;
 
     int index;

@@ -90,9 +90,8 @@ std::vector<unsigned> check_lengths(const Settings &settings, at::TensorList lis
                         " is not a role");
             wanted_grads += role == HAS_GRAD;
             if (!list[counted].defined()) throw ParameterError(counted, "it is not a tensor");
-            wanted_states += __builtin_popcount(
-                state_operands(settings.rule.for_rank(of_rule.back(), list[counted].dim()),
-                               settings.stages, role));
+            wanted_states += __builtin_popcount(state_operands(
+                settings.rule, of_rule.back(), settings.stages, role, list[counted]));
         }
     }
     TORCH_CHECK(counted == params, "fused_optim: group_sizes ", group_sizes,
@@ -192,7 +191,7 @@ void step(std::string_view rule, at::TensorList params, at::TensorList grads, at
     const bool keeps_params = fo_rules[settings.rule.index]->keeps_params;
     TORCH_CHECK(!keeps_params || stages.empty(), "fused_optim: the rule '", rule,
                 "' takes no stages");
-    Describer describer(settings.rule,
+    Describer describer(settings,
                         ~((keeps_grads ? bit(FO_GRAD) : 0) | (keeps_params ? bit(FO_PARAM) : 0)),
                         params.size());
     Tables tables(params.size());
@@ -201,8 +200,8 @@ void step(std::string_view rule, at::TensorList params, at::TensorList grads, at
     for (size_t group = 0; group < group_sizes.size(); group++) {
         for (const size_t end = index + group_sizes[group]; index < end; index++) {
             const int64_t role = roles.empty() ? int64_t{HAS_GRAD} : roles[index];
-            const unsigned states = state_operands(
-                settings.rule.for_rank(of_rule[group], params[index].dim()), settings.stages, role);
+            const unsigned states =
+                state_operands(settings.rule, of_rule[group], settings.stages, role, params[index]);
             Operands operands; // NOLINT(*-member-init): only what is present is read
             operands.present = states | bit(FO_PARAM) | (role == HAS_GRAD ? bit(FO_GRAD) : 0);
             operands.tensor[FO_PARAM] = param_reader.take();

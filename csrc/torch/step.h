@@ -20,11 +20,14 @@ enum Stage : uint8_t {
     NORM_EPS,
     CLIP_EACH_TENSOR,
     KEEP_GRADS,
+    MASTER_WEIGHTS,
+    STOCHASTIC_ROUNDING,
     STAGE_COUNT
 };
 constexpr std::array<const char *, STAGE_COUNT> stage_names = {
-    "max_grad_norm",       "max_grad_value", "skip_nonfinite", "accumulation_steps", "ema_decay",
-    "ema_overwrite_every", "ema_every_call", "norm_eps",       "clip_each_tensor",   "keep_grads"};
+    "max_grad_norm",    "max_grad_value",      "skip_nonfinite", "accumulation_steps",
+    "ema_decay",        "ema_overwrite_every", "ema_every_call", "norm_eps",
+    "clip_each_tensor", "keep_grads",          "master_weights", "stochastic_rounding"};
 using Stages = std::array<double, STAGE_COUNT>;
 
 // Why a parameter is in the list.
@@ -35,8 +38,16 @@ enum Role : uint8_t {
 };
 
 // The operands that a parameter has in the op's `state` list, given those of its rule.
-inline unsigned state_operands(unsigned of_rule, const Stages &stages, int64_t role) {
-    unsigned operands = role == AVERAGED ? 0 : of_rule;
+inline unsigned state_operands(const Rule &rule, unsigned of_rule, const Stages &stages,
+                               int64_t role, const at::Tensor &param) {
+    unsigned operands = role == AVERAGED ? 0
+                        : rule.factored  ? Rule::for_rank(of_rule, param.dim())
+                                         : of_rule;
+    if ((stages[MASTER_WEIGHTS] != 0 || stages[STOCHASTIC_ROUNDING] != 0) &&
+        (param.dtype() == at::kBFloat16 || param.dtype() == at::kHalf)) {
+        if (stages[MASTER_WEIGHTS] != 0) operands |= bit(FO_MASTER);
+        else if (role != AVERAGED) operands |= bit(FO_STEP); // seeds the noise
+    }
     if (stages[ACCUMULATION_STEPS] > 1) {
         operands |= bit(FO_WINDOW_CALLS);
         if (role != AVERAGED) operands |= bit(FO_ACCUMULATOR) | bit(FO_WINDOW_GRADS);

@@ -22,6 +22,7 @@ struct Table {
     c10::Device device = c10::kCPU;
     std::vector<fo_tensor> tensors;
     std::vector<fo_axis> axes;
+    std::vector<fo_sparse> sparse;
     std::vector<size_t> positions; // of each tensor in the op's `params`
     std::optional<Batch> batch;
     std::vector<std::pair<int, double>> overrides; // options that differ for this job
@@ -31,6 +32,8 @@ inline int64_t element_bytes(int format) {
     if (format == FO_F64) return 8;
     return format == FO_F32 ? 4 : 2;
 }
+
+inline int64_t compact_rows(int64_t size) { return (size + FO_COMPACT_ROW - 1) / FO_COMPACT_ROW; }
 
 inline std::string operand_name(const Rule &rule, int operand) {
     if (operand == FO_PARAM) return "the parameter";

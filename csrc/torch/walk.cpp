@@ -232,7 +232,7 @@ class Walk {
         if (*role == HAS_GRAD) grads_.add(*grad);
         elements_ += param.numel();
         if (const unsigned operands =
-                state_operands(binding_.rule.for_rank(group.operands, param.dim()), stages_, *role))
+                state_operands(binding_.rule, group.operands, stages_, *role, param))
             add_state(group, object, operands);
     }
 

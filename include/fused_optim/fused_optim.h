@@ -31,6 +31,7 @@ enum {
     FO_STATE,                                  /* the rule's states */
     FO_ACCUMULATOR = FO_STATE + FO_MAX_STATES, /* sum of the gradients in this window */
     FO_AVERAGE,                                /* moving average of the parameter */
+    FO_MASTER, /* for bf16, the 16 bits that make it fp32, as FO_BF16; for fp16, an fp32 copy */
     FO_ARRAYS,
     FO_STEP = FO_ARRAYS,                          /* updates so far */
     FO_SCALAR,                                    /* the rule's scalars */
@@ -63,6 +64,10 @@ typedef enum {
                    */
 } fo_rule_kind;
 
+/* What a gradient of zero does, with no weight decay. It decides which rows a sparse one touches.
+ */
+typedef enum { FO_ZERO_MATTERS, FO_ZERO_KEEPS_PARAM, FO_ZERO_KEEPS_ALL } fo_zero_grad;
+
 /* A state or counter that exists only while an option is nonzero. */
 typedef struct {
     const char *operand, *option;
@@ -78,7 +83,9 @@ typedef struct {
      * value for each row and each column: as arrays if the matrices are 1 x 1, else as FO_ROW_MEANS
      * and FO_COLUMN_MEANS. The tensor's first two axes are then its columns and its rows. */
     bool factored;
-    bool keeps_params; /* it never writes FO_PARAM */
+    fo_zero_grad zero_grad;
+    const char *zero_grad_unless; /* an option that, if nonzero, makes zeros matter */
+    bool keeps_params;            /* it never writes FO_PARAM */
 } fo_rule;
 
 extern const fo_rule *const fo_rules[];
@@ -90,13 +97,28 @@ typedef struct {
     int64_t stride[FO_ARRAYS];
 } fo_axis;
 
+/* int8 state is rows of 128 codes followed by a scale for each block of 8. */
+enum { FO_COMPACT_BLOCK = 8, FO_COMPACT_ROW = 128, FO_COMPACT_ROW_BYTES = 144 };
+
+/* A row-sparse gradient. Its values, `count` x `width` and dense, are the tensor's FO_GRAD, whose
+ * format is that of their sums: FO_F32 or FO_F64. With int8 state, `width` is a multiple of 8. */
+typedef struct {
+    const int64_t *rows;  /* ascending, and all in range */
+    const int64_t *order; /* which values belong to each of those */
+    int64_t count, width;
+    fo_format format;
+    fo_zero_grad zero_grad;
+} fo_sparse;
+
 /* One parameter. Operands that it lacks are NULL; single numbers are FO_F32 or FO_F64. */
 typedef struct {
     void *data[FO_OPERANDS];
     int64_t size;
     int32_t group;
     int32_t first_axis; /* its axes in the job's list, innermost first */
+    int32_t sparse;     /* 1 + its place in the job's list, or 0 */
     uint8_t axis_count;
+    uint8_t compact; /* a bit for each state that is int8; its format is then FO_BF16 */
     uint8_t strided; /* a bit for each array that must be addressed through the axes */
     uint8_t arrays;  /* a bit for each array that it has */
     uint8_t format[FO_OPERANDS];
@@ -119,9 +141,10 @@ typedef struct {
     double max_grad_norm;   /* gradients are scaled by min(1, max_grad_norm / (norm + norm_eps)) */
     double norm_eps;
     bool skip_nonfinite;
-    bool clip_each_tensor; /* by its own norm */
-    bool keep_grads;       /* unscaled gradients are not written back */
-    bool ema_every_call;   /* calls that only accumulate advance the average too */
+    bool clip_each_tensor;    /* by its own norm */
+    bool keep_grads;          /* unscaled gradients are not written back */
+    bool stochastic_rounding; /* of parameters */
+    bool ema_every_call;      /* calls that only accumulate advance the average too */
     int32_t accumulation_steps;
     int32_t ema_overwrite_every;
     double max_grad_value;
@@ -142,10 +165,11 @@ typedef struct {
     const fo_backend *backend;
     fo_runtime runtime;
     int32_t rule; /* index in fo_rules */
-    int32_t tensor_count, group_count, axis_count;
+    int32_t tensor_count, group_count, axis_count, sparse_count;
     const fo_tensor *tensors;
     const fo_group *groups;
     const fo_axis *axes;
+    const fo_sparse *sparse;
     fo_stages stages;
     /* Uninitialised, 16-byte aligned, of the sizes that fo_memory_needed gives. */
     void *host_memory, *device_memory;

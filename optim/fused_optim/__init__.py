@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch.optim as _torch_optim
-from torch.optim import LBFGS, Optimizer, SparseAdam, lr_scheduler, swa_utils
+from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
 
+from fused_optim._backward import step_in_backward
 from fused_optim._clip import clip_grad_norm_
 from fused_optim._optimizers.adadelta import Adadelta
 from fused_optim._optimizers.adafactor import Adafactor
@@ -22,6 +23,7 @@ from fused_optim._optimizers.radam import RAdam
 from fused_optim._optimizers.rmsprop import RMSprop
 from fused_optim._optimizers.rprop import Rprop
 from fused_optim._optimizers.sgd import SGD
+from fused_optim._optimizers.sparse_adam import SparseAdam
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,6 +49,7 @@ __all__ = [
     "SparseAdam",
     "clip_grad_norm_",
     "lr_scheduler",
+    "step_in_backward",
     "swa_utils",
 ]
 

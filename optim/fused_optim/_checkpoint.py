@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fused_optim import _options, _state
+from fused_optim import _formats, _options, _state
 from fused_optim._rule import Group, Rule
 
 
@@ -25,22 +25,35 @@ def unseal(state: dict[Any, Any]) -> None:
 
 
 def _restored_array(
-    key: str, param: torch.Tensor, saved: torch.Tensor, dtype: torch.dtype
+    key: str, group: Group, param: torch.Tensor, saved: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    if dtype == torch.bfloat16 and saved.dtype != dtype:
-        dtype = torch.float32  # no saved bit is dropped to match a narrow parameter
     if saved.is_sparse:  # torch's SGD keeps its momentum so
         saved = saved.to_dense()
+    if dtype == torch.int8:
+        saved = saved.to(param.device)
+        return (
+            saved.clone(memory_format=torch.contiguous_format)
+            if saved.dtype == dtype
+            else _formats.compress(saved)
+        )
+    if saved.dtype == torch.int8:
+        saved = _formats.expand(saved, param).to(dtype)
+    if key == "master_weight":
+        dtype = saved.dtype
+    elif dtype == torch.bfloat16 and saved.dtype != dtype and not group.get("state_dtype"):
+        dtype = torch.float32  # no saved bit is dropped to match a narrow parameter
     if (saved.dtype, saved.device, saved.stride()) == (dtype, param.device, param.stride()):
         return saved
     return _state.empty_array(key, param, dtype).copy_(saved.detach())
 
 
-def _restored(rule: Rule, key: str, param: torch.Tensor, saved: Any, dtype: torch.dtype) -> Any:
+def _restored(
+    rule: Rule, key: str, group: Group, param: torch.Tensor, saved: Any, dtype: torch.dtype
+) -> Any:
     if saved is not None and key in rule.counters:
         return Sealed(_state.new_counter(key, param, saved))
     if saved is not None and key in rule.arrays:
-        return Sealed(_restored_array(key, param, saved, dtype))
+        return Sealed(_restored_array(key, group, param, saved, dtype))
     return saved
 
 
@@ -76,7 +89,33 @@ def prepared(
                     f"fused_optim: cannot load {name}: {problem}. Nothing was changed."
                 )
             state[saved_id] = {
-                key: _restored(rule, key, param, value, dtype_of(key, saved_group, param))
+                key: _restored(
+                    rule, key, saved_group, param, value, dtype_of(key, saved_group, param)
+                )
                 for key, value in saved.items()
             }
+    return {**checkpoint, "state": state, "param_groups": saved_groups}
+
+
+def for_torch(groups: list[Group], checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A copy without the shared options and their state, and with int8 state as fp32."""
+    state = dict(checkpoint["state"])
+    for group, saved_group in zip(groups, checkpoint["param_groups"], strict=True):
+        for param, saved_id in zip(group["params"], saved_group["params"], strict=True):
+            entries = {
+                key: _formats.expand(value, param)
+                if getattr(value, "dtype", None) == torch.int8
+                else value
+                for key, value in state.pop(saved_id, {}).items()
+                if key not in _state.STAGE_KEYS
+            }
+            if (
+                any(getattr(value, "ndim", 0) for value in entries.values())
+                or float(entries.get("step", 0)) > 0
+            ):
+                state[saved_id] = entries
+    saved_groups = [
+        {key: value for key, value in group.items() if key not in _options.NAMES}
+        for group in checkpoint["param_groups"]
+    ]
     return {**checkpoint, "state": state, "param_groups": saved_groups}

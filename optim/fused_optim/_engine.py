@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, ClassVar, overload
 
 import torch
@@ -11,7 +11,7 @@ from torch.autograd import profiler
 from torch.compiler import is_compiling
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from fused_optim import _checkpoint, _fallback, _options, _state
+from fused_optim import _checkpoint, _fallback, _formats, _options, _state
 from fused_optim._rule import Group, Rule
 from fused_optim._state import State
 
@@ -35,7 +35,18 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _array_dtype(self, key: str, group: Group, param: torch.Tensor) -> torch.dtype:
         """What a state array is stored in, when it is made and when it is loaded."""
-        return _state.array_dtype(key, param, None)
+        chosen = group.get("state_dtype") or (
+            torch.float32 if group.get("master_weights") else None
+        )
+        if chosen == torch.int8 and key in self._fine_keys(group):
+            chosen = torch.bfloat16
+        if key in _state.WEIGHT_ARRAYS and group.get("master_weights"):
+            chosen = torch.float32
+        return _state.array_dtype(key, param, chosen)
+
+    def _fine_keys(self, group: Group) -> Collection[str]:
+        """States for which int8 is too coarse. They take bf16 instead."""
+        return ()
 
     def _set_options(self, options: Mapping[str, Any], **own: Any) -> None:
         """Only what is turned on enters the groups, so a plain optimizer has torch's exactly."""
@@ -102,12 +113,17 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if needs := self._rule.binding.step(self, self.state, False):
-            self._step_with_help(*needs)
+        self._step_groups(self)
         return loss
+
+    def _step_groups(self, holder: Any) -> None:
+        """Steps `holder.param_groups`: the optimizer's own, or a part of them."""
+        if needs := self._rule.binding.step(holder, self.state, False):
+            self._step_with_help(holder, *needs)
 
     def _step_with_help(
         self,
+        holder: Any,
         missing: list[tuple[Group, torch.Tensor, list[str]]],
         foreign: list[tuple[Group, torch.Tensor]],
         norm_device: torch.device | None,
@@ -125,7 +141,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             }
             if norm_device is not None:
                 self._grad_norm = torch.zeros((), dtype=torch.float64, device=norm_device)
-        if self._rule.binding.step(self, {**self.state, **completed}, True):
+        if self._rule.binding.step(holder, {**self.state, **completed}, True):
             raise RuntimeError("fused_optim: another thread changed the optimizer during step()")
         for param, state in completed.items():
             self.state[param].update(state)
@@ -155,11 +171,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         old = self.state.get(param, {})
         if problem := old and _state.find_problem(self._rule, param, old):
-            group_index = next(i for i, other in enumerate(self.param_groups) if other is group)
-            index = next(i for i, other in enumerate(group["params"]) if other is param)
-            raise RuntimeError(
-                f"fused_optim: {_state.parameter_name(group, group_index, index)}: {problem}. Nothing was changed."
+            name = next(
+                _state.parameter_name(each, g, i)
+                for g, each in enumerate(self.param_groups)
+                for i, other in enumerate(each["params"])
+                if other is param
             )
+            raise RuntimeError(f"fused_optim: {name}: {problem}. Nothing was changed.")
         state = dict(old)
         # Torch's loader expects the rule's counters in any state that is not empty.
         for key in sorted(
@@ -211,7 +229,24 @@ class FusedOptimizer(torch.optim.Optimizer):
             _copy(params, weights)
             self._averages_in_place = outer
 
+    def master_weight(self, param: torch.Tensor) -> torch.Tensor:
+        """A copy of a parameter in at least fp32, with the bits that `master_weights` keeps."""
+        if (
+            param.itemsize == 2
+            and (stored := self.state.get(param, {}).get("master_weight")) is not None
+        ):
+            return _formats.master_of(param, stored)
+        return param.detach().to(torch.promote_types(param.dtype, torch.float32), copy=True)
+
     # Saving and loading
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        """A checkpoint that torch's class can continue from, whatever options are in use.
+
+        It leaves out what torch has no place for: averages, an open accumulation window, and the
+        extra bits of master weights.
+        """
+        return _checkpoint.for_torch(self.param_groups, self.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch, but state keeps its precision, and options that it lacks keep their values."""

@@ -8,7 +8,7 @@ import torch
 
 
 class Options(TypedDict, total=False):
-    """Each applies to the whole optimizer. docs/stages.md describes them."""
+    """Each applies to the whole optimizer. docs/stages.md and docs/precision.md describe them."""
 
     max_grad_norm: float | None
     max_grad_value: float | None
@@ -16,6 +16,9 @@ class Options(TypedDict, total=False):
     accumulation_steps: int
     ema_decay: float | None
     ema_overwrite_every: int | None
+    state_dtype: torch.dtype | None
+    master_weights: bool
+    stochastic_rounding: bool
 
 
 def _is_number(value: Any) -> bool:
@@ -27,15 +30,28 @@ _COUNT = (
     lambda value: _is_number(value) and isinstance(value, Integral) and 1 <= int(value) < 2**24,
     "a whole number of at least 1, below 2**24",
 )
+_FLAG = (lambda value: isinstance(value, bool), "True or False")
 _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     "max_grad_norm": _POSITIVE,
     "max_grad_value": _POSITIVE,
-    "skip_nonfinite": (lambda value: isinstance(value, bool), "True or False"),
+    "skip_nonfinite": _FLAG,
     "accumulation_steps": _COUNT,
     "ema_decay": (lambda value: _is_number(value) and 0 <= value <= 1, "a number from 0 to 1"),
     "ema_overwrite_every": _COUNT,
+    # Not float16, in which squared gradients underflow.
+    "state_dtype": (
+        lambda value: value in (torch.float32, torch.bfloat16, torch.int8),
+        "torch.float32, torch.bfloat16 or torch.int8",
+    ),
+    "master_weights": _FLAG,
+    "stochastic_rounding": _FLAG,
 }
-_OFF = {"skip_nonfinite": False, "accumulation_steps": 1}
+_OFF = {
+    "skip_nonfinite": False,
+    "accumulation_steps": 1,
+    "master_weights": False,
+    "stochastic_rounding": False,
+}
 NAMES = frozenset(_VALID)
 
 
@@ -51,6 +67,8 @@ def options_in(source: Mapping[str, Any]) -> dict[str, Any]:
             found[name] = value
     if "ema_overwrite_every" in found and "ema_decay" not in found:
         raise ValueError("ema_overwrite_every needs ema_decay")
+    if "master_weights" in found and "stochastic_rounding" in found:
+        raise ValueError("stochastic_rounding has no use with master_weights, which lose nothing")
     return found
 
 

@@ -50,6 +50,8 @@ _STAGES = {
     "ema_every_call": constant(False),
     "clip_each_tensor": constant(False),
     "keep_grads": constant(False),
+    "master_weights": optional("master_weights"),
+    "stochastic_rounding": optional("stochastic_rounding"),
     "norm_eps": constant(1e-6),  # as in torch.nn.utils.clip_grad_norm_
 }
 

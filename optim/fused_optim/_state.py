@@ -4,17 +4,20 @@ from typing import Any
 
 import torch
 
+from fused_optim import _formats
 from fused_optim._rule import Group, Rule
 
 State = dict[str, Any]
 
 # Sums and averages that take many small additions, and so are never narrower than fp32.
 _WIDE_ARRAYS = frozenset({"accumulated_grad", "ema"})
+# States that are weights in another form, and so are never narrower than the weights.
+WEIGHT_ARRAYS = frozenset({"ax", "linear"})
 # The dimension that each of Adafactor's states averages over.
 _FACTORED_DIMS = {"row_var": -1, "col_var": -2}
 # Each parameter holds its own copy of these optimizer-wide counts.
 SHARED_COUNTERS = ("accumulated_calls", "ema_step")
-_STAGE_KEYS = frozenset({*_WIDE_ARRAYS, *SHARED_COUNTERS, "accumulated_grad_count"})
+STAGE_KEYS = frozenset({*_WIDE_ARRAYS, *SHARED_COUNTERS, "accumulated_grad_count", "master_weight"})
 
 
 def parameter_name(group: Group, group_index: int, index: int) -> str:
@@ -34,10 +37,15 @@ def has_kernels(group: Group, param: torch.Tensor) -> bool:
 
 
 def array_dtype(key: str, param: torch.Tensor, chosen: torch.dtype | None) -> torch.dtype:
-    """The parameter's, except that squared gradients would underflow in fp16."""
-    if param.dtype == torch.bfloat16 and chosen is None and key not in _WIDE_ARRAYS:
-        return param.dtype
-    return torch.promote_types(param.dtype, torch.float32)
+    """By default the parameter's, except that squared gradients would underflow in fp16."""
+    wide = torch.promote_types(param.dtype, torch.float32)
+    if key == "master_weight":
+        return torch.int16 if param.dtype == torch.bfloat16 else torch.float32
+    if wide != torch.float32 or key in _WIDE_ARRAYS:
+        return wide
+    if chosen is None or (key in WEIGHT_ARRAYS and chosen != wide):
+        return param.dtype if param.dtype == torch.bfloat16 else wide
+    return chosen
 
 
 def array_shape(key: str, param: torch.Tensor) -> list[int]:
@@ -55,8 +63,12 @@ def empty_array(key: str, param: torch.Tensor, dtype: torch.dtype) -> torch.Tens
 
 
 def new_array(key: str, param: torch.Tensor, value: float, dtype: torch.dtype) -> torch.Tensor:
-    if key == "ema":
+    if key == "ema" or (key == "master_weight" and dtype.is_floating_point):
         return param.detach().to(dtype, copy=True)
+    if dtype == torch.int8 and value == 0:
+        return param.new_zeros(_formats.compact_shape(param), dtype=dtype)
+    if dtype == torch.int8:
+        return _formats.compress(torch.full_like(param, value, dtype=torch.float32))
     return empty_array(key, param, dtype).fill_(
         complex(value, value) if dtype.is_complex else value
     )
@@ -101,13 +113,20 @@ def find_problem(rule: Rule, param: torch.Tensor, state: State) -> str | None:
         elif key in rule.arrays:
             if not isinstance(value, torch.Tensor):
                 return f"state '{key}' must be a tensor, but is a {type(value).__name__}"
-            if list(value.shape) != (shape := array_shape(key, param)):
+            shape = array_shape(key, param)
+            if value.dtype == torch.int8 and key not in STAGE_KEYS:
+                shape, fits = _formats.compact_shape(param), not param.is_complex()
+            elif key == "master_weight":
+                fits = param.itemsize > 2 or value.dtype == array_dtype(key, param, None)
+            else:
+                fits = value.is_complex() if param.is_complex() else value.is_floating_point()
+            if not fits:
+                return f"state '{key}' has dtype {value.dtype}, which does not go with the parameter's {param.dtype}"
+            if list(value.shape) != shape:
                 return (
                     f"state '{key}' has shape {list(value.shape)}, but the parameter needs {shape}"
                 )
-            if not (value.is_complex() if param.is_complex() else value.is_floating_point()):
-                return f"state '{key}' has dtype {value.dtype}, which does not go with the parameter's {param.dtype}"
-    present = {key for key, value in state.items() if value is not None} - _STAGE_KEYS
+    present = {key for key, value in state.items() if value is not None} - STAGE_KEYS
     # Counters alone are what a frozen parameter with a moving average has.
     untrained = present <= rule.counters and float(state.get("step") or 0) == 0
     if (lacking := rule.required(param.dim()) - present) and not untrained:

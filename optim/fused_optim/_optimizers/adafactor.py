@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from typing import Unpack
 
 import torch
@@ -6,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import Options
-from fused_optim._rule import Rule, Source, constant
+from fused_optim._rule import Group, Rule, Source, constant
 
 
 class Adafactor(FusedOptimizer, torch.optim.Adafactor):
@@ -41,3 +42,6 @@ class Adafactor(FusedOptimizer, torch.optim.Adafactor):
             params, lr, beta2_decay, eps, d, weight_decay, foreach=foreach, maximize=maximize
         )
         self._set_options(options, fused=fused, capturable=capturable)
+
+    def _fine_keys(self, group: Group) -> Collection[str]:
+        return self._rule.arrays  # they are small already

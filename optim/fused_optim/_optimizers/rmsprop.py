@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from typing import Unpack
 
 import torch
@@ -6,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import Options
-from fused_optim._rule import Rule, optional
+from fused_optim._rule import Group, Rule, optional
 
 
 class RMSprop(FusedOptimizer, torch.optim.RMSprop):
@@ -51,3 +52,7 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
             differentiable,
         )
         self._set_options(options, eps_inside_sqrt=eps_inside_sqrt, fused=fused)
+
+    def _fine_keys(self, group: Group) -> Collection[str]:
+        # Centering takes the difference of two nearly equal numbers.
+        return ("square_avg", "grad_avg") if group["centered"] else ()

@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from typing import Any, Unpack
 
 import torch
@@ -53,3 +54,6 @@ class Rprop(FusedOptimizer, torch.optim.Rprop):
 
     def _initial_value(self, key: str, group: Group, state: State) -> Any:
         return group["lr"] if key == "step_size" else 0
+
+    def _fine_keys(self, group: Group) -> Collection[str]:
+        return ("step_size",)  # neighbours differ by more than a block's range

@@ -1,0 +1,95 @@
+"""python -m benchmarks.storage: AdamW on gpt2 in each storage format, for time and for bytes."""
+
+import argparse
+import importlib.util
+from typing import Any
+
+import torch
+
+import fused_optim
+from benchmarks.cases import Step, make_params
+from benchmarks.timing import race
+from benchmarks.workloads import WORKLOADS
+
+FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
+    "fp32": (torch.float32, {}),
+    "fp32, bf16 state": (torch.float32, {"state_dtype": torch.bfloat16}),
+    "fp32, int8 state": (torch.float32, {"state_dtype": torch.int8}),
+    "bf16": (torch.bfloat16, {}),
+    "bf16, master": (torch.bfloat16, {"master_weights": True}),
+    "bf16, master, int8 state": (
+        torch.bfloat16,
+        {"master_weights": True, "state_dtype": torch.int8},
+    ),
+    "bf16, stochastic": (torch.bfloat16, {"stochastic_rounding": True}),
+    "bf16, stochastic, int8 state": (
+        torch.bfloat16,
+        {"stochastic_rounding": True, "state_dtype": torch.int8},
+    ),
+}
+# Peers that join if they are installed.
+EIGHT_BIT = {"bitsandbytes": "bitsandbytes.optim", "torchao": "torchao.optim"}
+
+
+def bytes_held(optimizer: torch.optim.Optimizer) -> int:
+    params = optimizer.param_groups[0]["params"]
+    tensors = [
+        tensor
+        for param in params
+        for tensor in (param, param.grad, *optimizer.state[param].values())
+        if tensor is not None
+    ]
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+
+def bytes_in_backward(optimizer: Any) -> tuple[int, int]:
+    """At rest, and at the peak of a backward pass through a chain that uses each parameter once."""
+    params = optimizer.param_groups[0]["params"]
+    optimizer.zero_grad()
+    peaks: list[int] = []
+    hooks = [
+        param.register_post_accumulate_grad_hook(lambda _: peaks.append(bytes_held(optimizer)))
+        for param in params
+    ]
+    with fused_optim.step_in_backward(optimizer):
+        torch.autograd.backward(torch.stack([param.sum() for param in params]).sum())
+    for hook in hooks:
+        hook.remove()
+    return bytes_held(optimizer), max(peaks)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--format", nargs="+", choices=FORMATS, default=list(FORMATS))
+    args = parser.parse_args()
+    shapes = WORKLOADS["gpt2"]
+    elements = sum(torch.Size(shape).numel() for shape in shapes)
+    fused = torch.optim.AdamW(make_params(shapes, torch.float32, args.device), fused=True).step
+    print(
+        f"{'':<30}{'ms':>8}{'against torch fused fp32':>26}   bytes a parameter; with step_in_backward; its peak"
+    )
+    for name in args.format:
+        dtype, options = FORMATS[name]
+        optimizer = fused_optim.AdamW(make_params(shapes, dtype, args.device), **options)
+        steps: dict[str, Step] = {"ours": optimizer.step, "torch": fused}
+        for package, module in EIGHT_BIT.items() if name.endswith("stochastic, int8 state") else ():
+            if importlib.util.find_spec(package):
+                steps[package] = (
+                    importlib.import_module(module)
+                    .AdamW8bit(make_params(shapes, dtype, args.device))
+                    .step
+                )
+        ours, peer, *others = (time.wall for time in race(steps, args.device, 7).values())
+        sizes = "; ".join(
+            f"{size / elements:.2f}"
+            for size in (bytes_held(optimizer), *bytes_in_backward(optimizer))
+        )
+        print(f"{name:<30}{ours * 1e3:>8.1f}{peer / ours:>25.2f}x   {sizes}", flush=True)
+        for package, seconds in zip(list(steps)[2:], others, strict=True):
+            print(f"  {package}'s AdamW8bit takes {seconds / ours:.1f}x as long")
+        del optimizer, steps
+
+
+if __name__ == "__main__":
+    main()

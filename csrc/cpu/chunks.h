@@ -1,0 +1,83 @@
+/* Runs a kernel over a chunk whose arrays need tiles, and over just the rows that need it. */
+#pragma once
+
+#include "cpu/spans.h"
+
+typedef void span_kernel(const coefficients *c, const fo_tensor *tensor, const fo_span *span,
+                         fo_sums *total);
+
+typedef struct {
+    const fo_plan *plan;
+    fo_pass pass;
+    span_kernel *kernel;
+    const fo_tensor *tensor;
+    int64_t prefetch_bytes;
+    fo_sums total;
+} chunk_run;
+
+static void run_tiles(chunk_run *run, const coefficients *c, piece whole) {
+    fo_tiles tiles;
+    for (piece part = whole; part.begin < whole.end; part.begin += FO_TILE) {
+        part.end = part.begin + FO_TILE < whole.end ? part.begin + FO_TILE : whole.end;
+        fo_span span = gathered_span(run->plan, run->pass, c, run->tensor, part, &tiles);
+        span.prefetch_bytes = run->prefetch_bytes;
+        run->kernel(c, run->tensor, &span, &run->total);
+        scatter_span(run->plan, run->pass, c, run->tensor, &span);
+    }
+}
+
+/* The chunk is a range of the gradient's values, in their sorted order. */
+static void run_touched_rows(chunk_run *run, const coefficients *c, const fo_sparse *sparse,
+                             int64_t begin, int64_t end) {
+    const fo_tensor *tensor = run->tensor;
+    const int64_t width = sparse->width;
+    run->prefetch_bytes =
+        width > FO_TILE ? PREFETCH_BYTES : 0; /* what follows a row is not wanted */
+    for (int64_t entry = begin / width; entry * width < end; entry++) {
+        const int64_t later = entry + ENTRIES_AHEAD;
+        if (later < sparse->count && !repeats_row(sparse, later)) {
+            for (unsigned rest = run->pass.measuring ? 0 : tensor->arrays & ~tiled_arrays(tensor);
+                 rest; rest &= rest - 1) {
+                const int array = __builtin_ctz(rest);
+                prefetch_row(tensor->data[array], sparse->rows[later],
+                             width * format_bytes(tensor->format[array]));
+            }
+        }
+        if (repeats_row(sparse, entry)) continue;
+        const int64_t start = entry * width, shift = sparse->rows[entry] * width - start;
+        run_tiles(run, c,
+                  (piece){shift + (start > begin ? start : begin),
+                          shift + (start + width < end ? start + width : end), entry});
+    }
+}
+
+/* The chunk is a range of the parameter, in which rows without a gradient may take less work. */
+static void run_all_rows(chunk_run *run, const coefficients *c, const fo_sparse *sparse,
+                         int64_t begin, int64_t end) {
+    coefficients untouched = *c;
+    skip_untouched(&untouched, sparse->zero_grad);
+    if (run->pass.measuring || untouched.writes == c->writes) {
+        run_tiles(run, c, (piece){begin, end, -1});
+        return;
+    }
+    for (int64_t entry = first_entry_from(sparse, begin / sparse->width); begin < end;) {
+        const int64_t start = entry < sparse->count ? sparse->rows[entry] * sparse->width : end;
+        const bool touched = start <= begin;
+        const int64_t limit = touched ? start + sparse->width : start,
+                      stop = limit < end ? limit : end;
+        if (touched || pass_runs(run->pass, &untouched))
+            run_tiles(run, touched ? c : &untouched, (piece){begin, stop, entry});
+        begin = stop;
+        while (touched && ++entry < sparse->count && repeats_row(sparse, entry)) {
+        }
+    }
+}
+
+FO_INLINE fo_sums run_tiled_chunk(chunk_run run, const coefficients *c, int64_t begin,
+                                  int64_t end) {
+    const fo_sparse *sparse = sparse_of(run.plan->sparse, run.tensor);
+    if (!sparse) run_tiles(&run, c, (piece){begin, end, -1});
+    else if (covers_only_rows(run.tensor, sparse)) run_touched_rows(&run, c, sparse, begin, end);
+    else run_all_rows(&run, c, sparse, begin, end);
+    return run.total;
+}

@@ -1,0 +1,103 @@
+/* Makes spans for the inner loop. Arrays that it cannot read as they lie pass through tiles on the
+ * stack: strided ones, int8 state, and sparse gradients. */
+#pragma once
+
+#include "core/sparse.h"
+#include "cpu/compact.h"
+#include "cpu/loop.h"
+
+FO_INLINE unsigned tiled_arrays(const fo_tensor *tensor) {
+    return tensor->strided | tensor->compact | (tensor->sparse ? FO_BIT(FO_GRAD) : 0);
+}
+
+FO_INLINE fo_span span_of(const fo_tensor *tensor, int64_t begin, int64_t end) {
+    fo_span span = {.index = begin, .count = end - begin, .prefetch_bytes = PREFETCH_BYTES};
+    const unsigned direct = tensor->arrays & ~tiled_arrays(tensor);
+    FO_UNROLL
+    for (int array = 0; array < FO_ARRAYS; array++)
+        if (direct & FO_BIT(array))
+            span.data[array] = (char *)tensor->data[array] +
+                               begin * format_bytes(format_of(tensor->format, array));
+    return span;
+}
+
+typedef struct {
+    _Alignas(64) char of[FO_ARRAYS][FO_TILE * sizeof(real) + sizeof(vec)];
+} fo_tiles;
+
+/* `sums` has room for a whole vec past its end, to which zeros are added. */
+FO_INLINE void add_values(int format, const char *values, int64_t first, int64_t count,
+                          char *sums) {
+    for (int64_t i = 0; i < count; i += FO_LANES, sums += sizeof(vec)) {
+        vec loaded[1][FO_ARRAYS], sum;
+        if (i + FO_LANES <= count)
+            load_as(format, values, first + i, (stride){1, FO_LANES, 0}, loaded, 0);
+        else load_as(format, values, first + i, (stride){1, (int)(count - i), 0}, loaded, 0);
+        memcpy(&sum, sums, sizeof sum);
+        sum += loaded[0][0];
+        memcpy(sums, &sum, sizeof sum);
+    }
+}
+
+enum { ENTRIES_AHEAD = 12, MOST_PREFETCHED_BYTES = 512 };
+
+FO_INLINE void prefetch_row(const char *data, int64_t row, int64_t row_bytes) {
+    for (int64_t byte = 0; byte < row_bytes && byte < MOST_PREFETCHED_BYTES; byte += 64)
+        __builtin_prefetch(data + row * row_bytes + byte);
+}
+
+/* The dense gradient of some elements. `entry` is the first that can fall among them. */
+static void sum_entries(const fo_sparse *sparse, const char *values, int64_t entry, int64_t begin,
+                        int64_t end, char *tile) {
+    memset(tile, 0, (size_t)(end - begin) * sizeof(real) + sizeof(vec));
+    const int64_t width = sparse->width;
+    for (; entry < sparse->count && sparse->rows[entry] * width < end; entry++) {
+        if (entry + ENTRIES_AHEAD < sparse->count)
+            prefetch_row(values, sparse->order[entry + ENTRIES_AHEAD],
+                         width * format_bytes(sparse->format));
+        const int64_t start = sparse->rows[entry] * width;
+        const int64_t from = start > begin ? start : begin,
+                      to = start + width < end ? start + width : end;
+        WITH_CONSTANT_FORMAT(FO_DOUBLE ? FO_F64 : sparse->format, add_values, values,
+                             sparse->order[entry] * width + from - start, to - from,
+                             tile + (from - begin) * (int64_t)sizeof(real));
+    }
+}
+
+/* Part of a tensor, a tile at most. `entry` is as for sum_entries, or negative if not known. */
+typedef struct {
+    int64_t begin, end, entry;
+} piece;
+
+FO_INLINE fo_span gathered_span(const fo_plan *plan, fo_pass pass, const coefficients *c,
+                                const fo_tensor *tensor, piece part, fo_tiles *tiles) {
+    fo_span span = span_of(tensor, part.begin, part.end);
+    for (unsigned rest = tiled_arrays(tensor); rest; rest &= rest - 1) {
+        const int array = __builtin_ctz(rest);
+        char *tile = span.data[array] = tiles->of[array];
+        if (!pass_reads(pass, c, array)) continue;
+        if (tensor->compact & FO_BIT(array)) {
+            expand_tile(c, array, tensor->data[array], part.begin, part.end, tile);
+        } else if (array == FO_GRAD && tensor->sparse) {
+            const fo_sparse *sparse = sparse_of(plan->sparse, tensor);
+            const int64_t entry =
+                part.entry < 0 ? first_entry_from(sparse, part.begin / sparse->width) : part.entry;
+            sum_entries(sparse, tensor->data[array], entry, part.begin, part.end, tile);
+        } else {
+            fo_gather(plan, tensor, array, part.begin, span.count, tile);
+        }
+    }
+    return span;
+}
+
+FO_INLINE void scatter_span(const fo_plan *plan, fo_pass pass, const coefficients *c,
+                            const fo_tensor *tensor, const fo_span *span) {
+    for (unsigned rest = tensor->strided | tensor->compact; rest; rest &= rest - 1) {
+        const int array = __builtin_ctz(rest);
+        if (!pass_writes(pass, c, array)) continue;
+        if (tensor->compact & FO_BIT(array))
+            compress_tile(c, array, tensor->data[array], span->index, span->index + span->count,
+                          span->data[array]);
+        else fo_scatter(plan, tensor, array, span->index, span->count, span->data[array]);
+    }
+}

@@ -1,0 +1,322 @@
+"""Master weights, stochastic rounding and compact state."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import Parameter
+from torch.testing import assert_close
+
+import fused_optim
+from cases import Case, every_case, every_namesake, every_optimizer
+from fused_optim import _formats
+from fused_optim._native import _C, ISA
+from helpers import (
+    HALVES,
+    assert_identical,
+    clones,
+    make_params,
+    params_of,
+    set_grads,
+    snapshot,
+    train,
+    twins,
+    ulp,
+)
+from test_checkpoints import COPIES, through_a_file
+from test_stages import ALL
+
+INT8 = {"state_dtype": torch.int8}
+KINDS = {
+    "master": (torch.bfloat16, {"master_weights": True}),
+    "master-fp16": (torch.float16, {"master_weights": True}),
+    "stochastic": (torch.bfloat16, {"stochastic_rounding": True}),
+    "bf16-state": (torch.float32, {"state_dtype": torch.bfloat16}),
+    "int8": (torch.float32, INT8),
+    "master-int8": (torch.bfloat16, {"master_weights": True, **INT8}),
+    "stochastic-int8": (torch.bfloat16, {"stochastic_rounding": True, **INT8}),
+}
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def as_fp32(params):
+    return twins(params, lambda param: param.detach().float())
+
+
+@every_case
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_master_weights_follow_fp32_bit_for_bit(case, dtype, device):
+    params = make_params(device, dtype)
+    # On a GPU a sum's order depends on the layout. The average gives both runs the same one.
+    stages = (
+        {"ema_decay": 0.5, "ema_overwrite_every": 4}
+        if case.takes_sums or dtype == torch.float16
+        else {}
+    )
+    ours, exact = (
+        case.ours(params, master_weights=True, **stages),
+        case.ours(wide := as_fp32(params), **stages),
+    )
+    train(ours, exact, steps=6)
+    assert_identical(
+        [ours.master_weight(param) for param in params], [twin.detach() for twin in wide]
+    )
+    for param, twin in zip(params, wide, strict=True):
+        assert_identical(
+            (param.float() - twin).abs(), (twin.to(dtype).float() - twin).abs()
+        )  # a nearest one
+
+
+@pytest.mark.parametrize("option", ["master_weights", "stochastic_rounding"])
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_small_updates_add_up(option, dtype, device):
+    param = Parameter(torch.ones(2000, dtype=dtype, device=device))
+    param.grad = torch.ones_like(param)
+    optimizer = fused_optim.SGD([param], lr=1e-4, **{option: True})
+    for _ in range(100):
+        optimizer.step()
+    assert optimizer.master_weight(param).mean().item() == pytest.approx(0.99, abs=3e-4)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("value", [0.0, -0.0, 1.0, -3.0, "max"])
+def test_overwritten_weights_are_respected(dtype, value, device):
+    (param,) = make_params(device, dtype, [(300,)])
+    optimizer = fused_optim.SGD([param], lr=0.1, master_weights=True)
+    train(optimizer)
+    param.data.fill_(torch.finfo(dtype).max if value == "max" else value)
+    expected = param.detach().clone()
+    assert (
+        (optimizer.master_weight(param) - expected).abs() <= ulp(expected.float(), dtype) / 2
+    ).all()
+    train(optimizer, scale=0)
+    assert_identical(param.detach(), expected)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_model_loaded_after_the_optimizer(dtype, device):
+    saved = fused_optim.Adam(params := make_params(device, dtype), master_weights=True)
+    train(saved, steps=2)
+    resumed = fused_optim.Adam(fresh := make_params(device, dtype))
+    resumed.load_state_dict(through_a_file(saved))
+    for param, weights in zip(fresh, params, strict=True):
+        param.data.copy_(weights)
+    assert_identical(
+        list(map(resumed.master_weight, fresh)), list(map(saved.master_weight, params))
+    )
+
+
+@every_optimizer
+@every_kind
+def test_stays_near_full_precision(case, kind, device):
+    dtype, options = KINDS[kind]
+    params = make_params(device, dtype, [(33, 70), (5,), (0,)])
+    start = params[0].detach().float().clone()
+    ours, exact = case.ours(params, **options), case.ours(wide := as_fp32(params))
+    train(ours, exact, steps=10)
+    rounding = 0 if "master" in kind else 2 * torch.finfo(dtype).eps * start.norm()
+    assert (ours.master_weight(params[0]) - wide[0]).norm() <= 0.15 * (
+        wide[0] - start
+    ).norm() + rounding
+
+
+@every_optimizer
+@every_kind
+@pytest.mark.parametrize("how", ["state_dict", "pickle"])
+def test_resumed_run_is_bit_identical(case, kind, how, device):
+    dtype, options = KINDS[kind]
+    unbroken = case.ours(make_params(device, dtype), **options, **(ALL if how == "pickle" else {}))
+    train(unbroken, steps=4)
+    resumed = COPIES[how](case, unbroken)
+    train(unbroken, resumed, steps=3)
+    assert_identical(snapshot(resumed), snapshot(unbroken))
+
+
+@every_kind
+def test_same_bits_on_every_back_end_and_with_other_strides(kind, device):
+    """So data-parallel replicas stay identical."""
+    dtype, options = KINDS[kind]
+
+    def run(device, strided):
+        torch.manual_seed(2)
+        optimizer = fused_optim.Adam(
+            params := make_params(device, dtype, [(37, 61), (3, 1)]), amsgrad=True, **options
+        )
+        for _ in range(4):
+            set_grads(params)
+            for param in params if strided else ():
+                param.grad = param.grad.t().contiguous().t()
+            optimizer.step()
+        return snapshot(optimizer)
+
+    here = [run(device, False), run(device, True)]
+    _C.select_isa(ISA)
+    assert_close(here, [run("cpu", False)] * 2, rtol=0, atol=0, check_device=False)
+
+
+def test_int8_state_is_independent_of_the_parameters_strides(device):
+    params = make_params(device, shapes=[(4, 6, 3, 5)])
+    first, second = (
+        fused_optim.Adam(params, **INT8),
+        fused_optim.Adam(
+            twins(params, lambda p: p.detach().clone(memory_format=torch.channels_last)), **INT8
+        ),
+    )
+    train(first, second, steps=3)
+    assert_identical(snapshot(first), snapshot(second))
+
+
+def test_int8_format_as_documented(device):
+    values = torch.zeros(130, device=device)
+    values[:5] = torch.tensor([1.5, -1.0, 0.375, 1e-30, 0])
+    values[129] = -(2.0**-20)
+    rows = _formats.compress(values).view(torch.uint8).tolist()
+    assert (rows[0][:5], rows[0][128], rows[1][1], rows[1][128]) == (
+        [124, 128 + 120, 108, 1, 0],
+        127,
+        128 + 120,
+        107,
+    )
+    values[3] = 1.125 * 2**-15  # the block's smallest, and not zero
+    assert_identical(_formats.expand(_formats.compress(values), values), values)
+
+
+def test_int8_keeps_non_finite_and_huge_values(device):
+    values = torch.tensor([torch.nan, torch.inf, -3.3e38], device=device).repeat_interleave(8)
+    assert_close(
+        _formats.expand(_formats.compress(values), values),
+        values,
+        rtol=0.07,
+        atol=0,
+        equal_nan=True,
+    )
+
+
+def test_int8_second_moment_is_unbiased_and_does_not_freeze(device):
+    param = Parameter(torch.zeros(1024, device=device))
+    optimizer = fused_optim.Adam([param], **INT8)
+    for grad, expected in [(1.0, 0.777), (0.01, 0.173)]:
+        param.grad = torch.full_like(param, grad)
+        for _ in range(1500):
+            optimizer.step()
+        assert optimizer.torch_state_dict()["state"][0][
+            "exp_avg_sq"
+        ].mean().item() == pytest.approx(expected, rel=0.04)
+
+
+@pytest.mark.parametrize("name", ["Adam", "RMSprop", "Adagrad", "Adamax"])
+def test_int8_update_does_not_blow_up_beside_large_gradients(name, device):
+    def largest_move(**options):
+        torch.manual_seed(0)
+        param = Parameter(torch.zeros(64, 8, device=device))
+        optimizer, largest = Case(name).ours([param], lr=1, eps=1e-30, **options), 0
+        for _ in range(60):
+            param.grad = (torch.randn(64, 8) * torch.logspace(-12, 2, 8)).to(device)
+            before = param.detach().clone()
+            optimizer.step()
+            largest = max(largest, (param - before).abs().max().item())
+        return largest
+
+    assert largest_move(**INT8) < 1.5 * largest_move()
+
+
+@every_namesake
+@every_kind
+def test_from_torch_and_back(case, kind):
+    dtype, options = KINDS[kind]
+    params = make_params(shapes=[(20, 30)])
+    train(theirs := case.oracle(params), steps=3)
+    ours = case.ours(twins(params, lambda param: param.detach().to(dtype, copy=True)), **options)
+    ours.load_state_dict(through_a_file(theirs))
+    if case.name == "Adam" and "state_dtype" in options:
+        assert ours.state_dict()["state"][0]["exp_avg"].dtype == options["state_dtype"]
+    back = case.oracle(clones(params))
+    back.load_state_dict(ours.torch_state_dict())
+    assert back.param_groups[0].keys() == theirs.param_groups[0].keys()
+    expected = theirs.state_dict()["state"][0]
+    assert_close(
+        {key: back.state_dict()["state"][0][key] for key in expected},
+        expected,
+        rtol=0.125,
+        atol=1e-4,
+    )
+    train(back, ours)
+
+
+def saved_run(kind):
+    """Inputs that do not depend on torch's generator."""
+    dtype, options = KINDS[kind]
+    param = Parameter(torch.arange(-70, 70).div(16).to(dtype))
+    optimizer = fused_optim.AdamW([param], lr=0.01, **options, **(ALL if kind == "master" else {}))
+    param.grad = param.detach().roll(3) / 4
+    return optimizer
+
+
+@every_kind
+def test_checkpoints_of_format_1_still_load(kind):
+    saved = torch.load(Path(__file__).parent / "checkpoints" / f"{kind}.pt")
+    optimizer = saved_run(kind)
+    optimizer.load_state_dict(saved["optimizer"])
+    (param,) = params_of(optimizer)
+    param.data.copy_(saved["param"])
+    assert_identical(optimizer.state_dict()["state"], saved["optimizer"]["state"])
+    for _ in range(2):
+        optimizer.step()
+    assert_identical(optimizer.master_weight(param), saved["two_steps_later"])
+
+
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [({"master_weights": True}, 8.3), ({"stochastic_rounding": True}, 6.3)],
+    ids=str,
+)
+def test_bytes_per_parameter(options, most):
+    optimizer = fused_optim.AdamW(
+        params := make_params(dtype=torch.bfloat16, shapes=[(512, 512), (512,)]), **INT8, **options
+    )
+    train(optimizer)
+    tensors = [
+        tensor
+        for param in params
+        for tensor in (param, param.grad, *optimizer.state[param].values())
+    ]
+    assert (
+        most - 0.1
+        < sum(tensor.untyped_storage().nbytes() for tensor in tensors) / (513 * 512)
+        <= most
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"state_dtype": torch.float16},
+        {"state_dtype": "int8"},
+        {"master_weights": 1},
+        {"stochastic_rounding": True, "master_weights": True},
+    ],
+    ids=str,
+)
+def test_invalid_options(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        fused_optim.Adam(make_params(), **options)
+
+
+@pytest.mark.parametrize(
+    ("key", "spoil", "cause"),
+    [
+        ("exp_avg", lambda codes: codes[:1], "shape"),
+        ("master_weight", lambda bits: bits.bfloat16(), "dtype"),
+    ],
+)
+def test_spoiled_compact_state(key, spoil, cause):
+    optimizer = fused_optim.Adam(
+        make_params(dtype=torch.bfloat16, shapes=[(300,)]), master_weights=True, **INT8
+    )
+    train(optimizer)
+    checkpoint = optimizer.state_dict()
+    checkpoint["state"][0][key] = spoil(checkpoint["state"][0][key])  # the live state too
+    with pytest.raises(ValueError, match=f"'{key}' has {cause}"):
+        optimizer.load_state_dict(checkpoint)
+    with pytest.raises(RuntimeError, match=f"'{key}' .*{cause}"):
+        optimizer.step()
