@@ -29,7 +29,7 @@ lint: build
 	$(BIN)/python -m tools.tidy
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-full: test
 	$(BIN)/pytest -m slow

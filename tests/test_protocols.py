@@ -218,15 +218,28 @@ def test_first_step_in_inference_mode_leaves_ordinary_state():
     assert optimizer.state[params[0]]["step"] == 2
 
 
-def test_compiled_step():
-    params = make_params()
-    compiled, eager = fused_optim.AdamW(params), fused_optim.AdamW(plain := clones(params))
-    step = torch.compile(compiled.step, backend="aot_eager")
-    for _ in range(3):
-        set_grads(params, plain)
-        step()
-        eager.step()
-    assert_identical(snapshot(compiled), snapshot(eager))
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiled_training_step_is_not_recompiled_under_a_schedule(backend):
+    def weights(compile_step):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 3)
+        optimizer = fused_optim.AdamW(model.parameters(), max_grad_norm=0.5, eps=0.1)
+        scheduler = fused_optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
+
+        @compile_step
+        def step(inputs):
+            optimizer.zero_grad()
+            model(inputs).square().sum().backward()
+            optimizer.step()
+
+        for index in range(8):
+            with torch.compiler.set_stance("fail_on_recompile" if index > 1 else "default"):
+                step(torch.randn(5, 4))
+            scheduler.step()
+        return model.state_dict()
+
+    torch.compiler.reset()
+    torch.testing.assert_close(weights(torch.compile(backend=backend)), weights(lambda step: step))
 
 
 @pytest.mark.parametrize(

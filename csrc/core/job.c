@@ -220,14 +220,22 @@ static fo_error run_all(const fo_job *job, unsigned tasks, int rule) {
     return error;
 }
 
-fo_error fo_measure_gradients(const fo_job *job, double *norm) {
-    ((schedule *)job->host_memory)->plan.norm = norm;
-    return run_all(
-        job, FO_BIT(FO_PREPARE) | FO_BIT(FO_MEASURE) | FO_BIT(FO_SUM_TENSORS) | FO_BIT(FO_SUM_JOB),
-        FO_RULE_norm);
+fo_error fo_measure_gradients(const fo_job *job) {
+    return run_all(job, FO_BIT(FO_PREPARE) | FO_BIT(FO_MEASURE) | FO_BIT(FO_SUM_TENSORS),
+                   FO_RULE_norm);
 }
 
-/* This ends with tensor_sums filled. Shards of one tensor can be all-reduced there. */
+fo_error fo_total_norm(const fo_job *job, double *norm) {
+    ((schedule *)job->host_memory)->plan.norm = norm;
+    return run(job, FO_SUM_JOB, FO_RULE_norm);
+}
+
+double *fo_tensor_sums(const fo_job *job) {
+    static_assert(sizeof(fo_sums) == FO_SUMS * sizeof(double),
+                  "the API says how many sums there are");
+    return &((const schedule *)job->host_memory)->plan.tensor_sums->first;
+}
+
 fo_error fo_prepare(const fo_job *job) {
     const fo_rule *rule = fo_rules[job->rule];
     ((schedule *)job->host_memory)->applies = job->backend->upload != NULL;

@@ -1,6 +1,7 @@
 #include "torch/job.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
 #include <c10/core/DeviceGuard.h>
@@ -37,7 +38,8 @@ template <typename Phase> void Job::run(Phase phase) {
     TORCH_CHECK(!error, "fused_optim: a launch on ", device_, " failed: ", error);
 }
 
-Job::Job(const Settings &settings, const Table &table) : device_(table.device) {
+Job::Job(const Settings &settings, const Table &table)
+    : device_(table.device), shards_(table.split ? settings.shards : nullptr), split_(table.split) {
     if (!settings.device_options.empty() || !table.overrides.empty()) groups_ = settings.groups;
     for (const auto &[option, value] : table.overrides)
         groups_[table.tensors[0].group].value[option] = value;
@@ -93,11 +95,23 @@ Job::Job(const Settings &settings, const Table &table) : device_(table.device) {
     run(fo_begin);
 }
 
+void Job::share_sums() const {
+    if (shards_)
+        shards_->share_sums(split_,
+                            at::from_blob(fo_tensor_sums(&job_), {job_.tensor_count, FO_SUMS},
+                                          at::device(device_).dtype(at::kDouble)));
+}
+
+void Job::prepare() {
+    run(fo_prepare);
+    if (fo_rules[job_.rule]->kind == FO_MEASURING) share_sums();
+}
+
 at::Tensor Job::measure_gradients() {
     at::Tensor norm = at::empty({}, at::device(device_).dtype(at::kDouble));
-    run([&](const fo_job *job) {
-        return fo_measure_gradients(job, norm.mutable_data_ptr<double>());
-    });
+    run(fo_measure_gradients);
+    share_sums();
+    run([&](const fo_job *job) { return fo_total_norm(job, norm.mutable_data_ptr<double>()); });
     return norm;
 }
 

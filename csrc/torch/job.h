@@ -3,6 +3,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include "torch/shards.h"
 #include "torch/step.h"
 #include "torch/table.h"
 
@@ -20,6 +21,7 @@ struct Settings {
     std::vector<fo_group> groups;
     std::vector<DeviceOption> device_options;
     Stages stages{};
+    const Shards *shards = std::exchange(Shards::current, nullptr);
     at::Tensor grad_scale, found_inf, grad_norm; // each may be undefined
 };
 
@@ -31,7 +33,7 @@ class Job {
     // The norm of this job's gradients, as a tensor on its device.
     at::Tensor measure_gradients();
     void use_norm(const at::Tensor &norm, const at::Tensor &report_to);
-    void prepare() { run(fo_prepare); }
+    void prepare();
     void update() { run(fo_update); }
     // After prepare(): false if it is known, without waiting for a GPU, that the rule is not
     // applied.
@@ -39,9 +41,12 @@ class Job {
 
   private:
     template <typename Phase> void run(Phase phase);
+    void share_sums() const;
     const void *on_device(const at::Tensor &number, at::ScalarType type);
 
     c10::Device device_;
+    const Shards *shards_; // null if its tensors are whole
+    int split_;
     fo_job job_{};
     std::vector<fo_group> groups_; // only if they differ from those of the settings
     std::unique_ptr<std::max_align_t[]> host_memory_;

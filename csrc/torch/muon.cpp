@@ -16,8 +16,8 @@ constexpr int MOST_STEPS = 100;
 
 enum Adjustment : uint8_t { ORIGINAL, MATCH_RMS_ADAMW, SPECTRAL_UNCLAMPED };
 
-double lr_scale(double adjustment, const Batch &batch) {
-    const auto rows = static_cast<double>(batch.rows), columns = static_cast<double>(batch.columns);
+double lr_scale(double adjustment, std::pair<int64_t, int64_t> shape) {
+    const auto rows = static_cast<double>(shape.first), columns = static_cast<double>(shape.second);
     if (adjustment == double{MATCH_RMS_ADAMW}) return 0.2 * std::sqrt(std::max(rows, columns));
     return std::sqrt(adjustment == double{SPECTRAL_UNCLAMPED} ? rows / columns
                                                               : std::max(1.0, rows / columns));
@@ -107,17 +107,21 @@ Orthogonaliser::Orthogonaliser(const Settings &settings, c10::ArrayRef<Table *> 
         TORCH_CHECK_VALUE(option(*table, "ns_steps") < MOST_STEPS,
                           "fused_optim: Number of steps must be less than ", MOST_STEPS,
                           ", but ns_steps is ", option(*table, "ns_steps"));
-        table->overrides.emplace_back(settings.rule.option_index("lr_scale"),
-                                      lr_scale(option(*table, "adjust_lr"), batch));
+        table->overrides.emplace_back(
+            settings.rule.option_index("lr_scale"),
+            lr_scale(option(*table, "adjust_lr"),
+                     table->split ? settings.shards->whole_matrix_shape(table->positions[0])
+                                  : std::pair(batch.rows, batch.columns)));
 
         if (!std::ranges::count(workspaces_, table->device, &at::Tensor::device)) {
-            int64_t bytes = 0;
+            int64_t bytes = 1;
             for (const Table *other : tables)
                 bytes = std::max(bytes, other->device == table->device ? batch_bytes(*other) : 0);
             workspaces_.push_back(at::empty({PARTS, (bytes + 255) / 256 * 256},
                                             at::device(table->device).dtype(at::kByte)));
         }
-        char *next = static_cast<char *>(part(*table, DIRECTIONS).mutable_data_ptr());
+        char *next = static_cast<char *>(
+            std::ranges::find(workspaces_, table->device, &at::Tensor::device)->mutable_data_ptr());
         for (fo_tensor &entry : table->tensors) {
             entry.data[DIRECTION] = std::exchange(next, next + direction_bytes(batch));
             entry.format[DIRECTION] = batch.is_double ? FO_F64 : FO_BF16;
@@ -126,13 +130,31 @@ Orthogonaliser::Orthogonaliser(const Settings &settings, c10::ArrayRef<Table *> 
     }
 }
 
-// Newton-Schulz with a quintic, X <- a X + (b G + c G²) X, where G is the smaller Gram matrix.
 void Orthogonaliser::run(const Table &table) const {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const at::Tensor directions = part(table, DIRECTIONS), gram = part(table, GRAM),
-                     polynomial = part(table, POLYNOMIAL);
-    at::Tensor x = part(table, ITERATE), next = part(table, NEXT_ITERATE);
-    x.copy_(directions);
+    const at::Tensor directions = part(table, DIRECTIONS);
+    if (!table.split) {
+        directions.copy_(iterate(table, part(table, ITERATE).copy_(directions),
+                                 part(table, NEXT_ITERATE), part(table, GRAM),
+                                 part(table, POLYNOMIAL)));
+        return;
+    }
+    // Every rank that has a part of the matrix iterates on all of it.
+    const size_t position = table.positions[0];
+    const at::Tensor shard =
+        table.batch && table.batch->transposed ? directions[0].t() : directions[0];
+    const at::Tensor whole =
+        settings_.shards->gather(position, shard.to(at::kBFloat16)).unsqueeze(0);
+    const int64_t side = std::min(whole.size(1), whole.size(2));
+    const at::Tensor squares = whole.new_empty({2, 1, side, side});
+    shard.copy_(
+        settings_.shards->shard_of(position, iterate(table, whole, whole.new_empty(whole.sizes()),
+                                                     squares[0], squares[1])[0]));
+}
+
+// Newton-Schulz with a quintic, X <- a X + (b G + c G²) X, where G is the smaller Gram matrix.
+at::Tensor Orthogonaliser::iterate(const Table &table, at::Tensor x, at::Tensor next,
+                                   const at::Tensor &gram, const at::Tensor &polynomial) const {
     x.div_(at::linalg_vector_norm(x, 2, {1, 2}, /*keepdim=*/true).clamp_min_(option(table, "eps")));
     const bool tall = x.size(1) > x.size(2);
     const double a = option(table, "a"), b = option(table, "b"), c = option(table, "c");
@@ -142,7 +164,7 @@ void Orthogonaliser::run(const Table &table) const {
         product(next, x, a, tall ? x : polynomial, tall ? polynomial : x, 1);
         std::swap(x, next);
     }
-    directions.copy_(x);
+    return x;
 }
 
 } // namespace fused_optim

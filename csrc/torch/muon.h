@@ -19,6 +19,8 @@ class Orthogonaliser {
 
   private:
     double option(const Table &table, std::string_view name) const;
+    at::Tensor iterate(const Table &table, at::Tensor x, at::Tensor next, const at::Tensor &gram,
+                       const at::Tensor &polynomial) const;
     at::Tensor part(const Table &table, int which) const;
 
     const Settings &settings_;

@@ -128,20 +128,22 @@ class Reader {
     const at::Tensor *next_, *end_;
 };
 
-// A table for each device, or for each batch of matrices if the rule multiplies them.
+// A table for each device and way of sharding, or for each batch of matrices if the rule multiplies
+// them.
 class Tables {
   public:
     explicit Tables(size_t params) : params_(params) {}
 
-    Table &of(const at::Tensor &param, size_t index, std::optional<Batch> batch) {
+    Table &of(const at::Tensor &param, size_t index, int split, std::optional<Batch> batch) {
         const c10::Device device = param.device();
         for (Table *table : all | std::views::reverse)
-            if (table->device == device && table->batch == batch &&
-                (!batch || table->tensors.size() < batch_limit(device, param.numel())))
+            if (table->device == device && table->split == split && table->batch == batch &&
+                (!batch || (!split && table->tensors.size() < batch_limit(device, param.numel()))))
                 return *table;
         backend_for(device); // throws if there is none
         Table &table = tables_.emplace_back();
         table.device = device;
+        table.split = split;
         table.batch = batch;
         table.tensors.reserve(batch ? 0 : params_ - index);
         table.positions.reserve(batch ? 0 : params_ - index);
@@ -160,7 +162,7 @@ std::optional<Batch> batch_of(const at::Tensor &param, size_t index, size_t grou
     if (param.dim() != 2 || param.layout() != at::kStrided)
         throw ParameterError(
             index, c10::str("Muon takes only dense matrices, but its shape is ", param.sizes()));
-    if (param.numel() == 0) return {};
+
     return Batch{param.size(0), param.size(1), group, param.stride(0) < param.stride(1),
                  param.scalar_type() == at::kDouble};
 }
@@ -208,9 +210,14 @@ void step(std::string_view rule, at::TensorList params, at::TensorList grads, at
             if (role == HAS_GRAD) operands.tensor[FO_GRAD] = grad_reader.take();
             for (unsigned rest = states; rest; rest &= rest - 1)
                 operands.tensor[__builtin_ctz(rest)] = state_reader.take();
-            const bool batched = settings.rule.proposes && role != AVERAGED;
+            const int split = settings.shards ? settings.shards->split_of(index) : 0;
+            if (split && settings.rule.factored)
+                throw ParameterError(index, "Adafactor cannot step a sharded parameter");
+            // An empty shard still takes part in gathering its matrix.
+            const bool batched =
+                settings.rule.proposes && role != AVERAGED && (split || params[index].numel() > 0);
             Table &table =
-                tables.of(params[index], index,
+                tables.of(params[index], index, split,
                           batched ? batch_of(params[index], index, group) : std::nullopt);
             describer.add(index, static_cast<int32_t>(group), operands, table);
         }

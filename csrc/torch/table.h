@@ -24,6 +24,7 @@ struct Table {
     std::vector<fo_axis> axes;
     std::vector<fo_sparse> sparse;
     std::vector<size_t> positions; // of each tensor in the op's `params`
+    int split = 0;                 // as Shards::split_of gives it
     std::optional<Batch> batch;
     std::vector<std::pair<int, double>> overrides; // options that differ for this job
 };

@@ -2,7 +2,7 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "torch/binding.h"
+#include "torch/dtensor.h"
 
 namespace fused_optim {
 namespace {
@@ -104,7 +104,8 @@ class Walk {
         params_.list.reserve(count);
         grads_.list.reserve(count);
         states_.list.reserve(4 * count);
-        owners_.reserve(5 * count);
+        objects_.reserve(count);
+        owners_.reserve(4 * count);
         for (const Group &group : groups_) {
             const size_t before = params_.list.size();
             for (PyObject *param : items(group.params)) visit(group, param);
@@ -132,6 +133,10 @@ class Walk {
                                    .findSchemaOrThrow("fused_optim::step", "")
                                    .typed<decltype(fused_optim::step)>();
         if (params_.list.empty()) return;
+        std::optional<DTensorShards> shards;
+        if (!wrappers_.empty() &&
+            (needs_norm(stages_) || fo_rules[binding_.rule.index]->kind != FO_ELEMENTWISE))
+            shards.emplace(py::list(py::cast(objects_)));
         try {
             // Another thread may drop a gradient once the interpreter is free.
             const std::vector<at::Tensor> kept =
@@ -145,6 +150,8 @@ class Walk {
             TORCH_CHECK(false, ParameterError::describe(name_of(error.index), error.problem,
                                                         error.other ? name_of(*error.other) : ""));
         }
+        for (const py::object &wrapper : wrappers_)
+            THPVariable_Unpack(wrapper.ptr()).unsafeGetTensorImpl()->bump_version();
     }
 
   private:
@@ -219,7 +226,10 @@ class Walk {
         const std::optional<Role> role =
             grad && grad->defined() ? HAS_GRAD : role_without_grad(param, object);
         if (!role) return;
-        if (group.differentiable || !has_kernels(param)) {
+        const bool distributed = !has_kernels(param) && !group.differentiable && is_dtensor(object);
+        const py::object local = distributed ? local_tensor(object, object, false) : py::object();
+        const at::Tensor &plain = distributed ? THPVariable_Unpack(local.ptr()) : param;
+        if (group.differentiable || !has_kernels(plain)) {
             foreign_.emplace_back(group.dict, py::reinterpret_borrow<py::object>(object));
             return;
         }
@@ -227,16 +237,31 @@ class Walk {
             roles_.resize(params_.list.size(), HAS_GRAD);
             roles_.push_back(*role);
         }
-        params_.add(param);
-        owners_.push_back(py::reinterpret_borrow<py::object>(object));
-        if (*role == HAS_GRAD) grads_.add(*grad);
-        elements_ += param.numel();
+        objects_.push_back(py::reinterpret_borrow<py::object>(object));
+        if (distributed) {
+            add_local(params_, object, object, false);
+            if (*role == HAS_GRAD) add_local(grads_, py::cast(*grad), object, true);
+        } else {
+            params_.add(param);
+            if (*role == HAS_GRAD) grads_.add(*grad);
+        }
+        elements_ += plain.numel();
         if (const unsigned operands =
                 state_operands(binding_.rule, group.operands, stages_, *role, param))
-            add_state(group, object, operands);
+            add_state(group, object, operands, distributed);
     }
 
-    void add_state(const Group &group, py::handle object, unsigned operands) {
+    void add_local(BorrowedTensors &list, py::handle tensor, py::handle param, bool is_gradient) {
+        // This may run Python code, during which another thread could drop a gradient.
+        kept_grads_.insert(kept_grads_.end(),
+                           grads_.list.begin() + static_cast<ptrdiff_t>(kept_grads_.size()),
+                           grads_.list.end());
+        list.add(THPVariable_Unpack(
+            owners_.emplace_back(local_tensor(tensor, param, is_gradient)).ptr()));
+        if (!is_gradient) wrappers_.push_back(py::reinterpret_borrow<py::object>(tensor));
+    }
+
+    void add_state(const Group &group, py::handle object, unsigned operands, bool distributed) {
         const py::handle state = state_of(state_, object);
         TORCH_CHECK_TYPE(!state || PyDict_Check(state.ptr()),
                          "fused_optim: ", name_of(params_.list.size() - 1),
@@ -245,11 +270,13 @@ class Walk {
         for (; operands; operands &= operands - 1) {
             const int operand = __builtin_ctz(operands);
             const py::handle value = state ? lookup(state, binding_.keys[operand]) : py::handle();
-            if (is_usable(value, operand, params_.list.back())) {
+            if (!is_usable(value, operand, params_.list.back())) {
+                lacking.push_back(binding_.keys[operand]);
+            } else if (distributed && is_dtensor(value)) {
+                add_local(states_, value, object, false);
+            } else {
                 states_.add(THPVariable_Unpack(value.ptr()));
                 owners_.push_back(py::reinterpret_borrow<py::object>(value));
-            } else {
-                lacking.push_back(binding_.keys[operand]);
             }
         }
         if (!lacking.empty())
@@ -259,15 +286,13 @@ class Walk {
 
     // As the user would find it. A parameter that is listed twice is told apart by its turn.
     std::string name_of(size_t index) const {
-        const at::Tensor &wanted = params_.list[index];
-        auto earlier = std::count_if(
-            params_.list.begin(), params_.list.begin() + static_cast<ptrdiff_t>(index),
-            [&](const at::Tensor &param) { return param.is_same(wanted); });
+        const py::handle wanted = objects_[index];
+        auto earlier =
+            std::count_if(objects_.begin(), objects_.begin() + static_cast<ptrdiff_t>(index),
+                          [&](py::handle param) { return param.is(wanted); });
         for (size_t g = 0; g < groups_.size(); g++) {
             for (size_t i = 0; i < items(groups_[g].params).size(); i++) {
-                if (!THPVariable_Unpack(items(groups_[g].params)[i]).is_same(wanted) ||
-                    earlier-- > 0)
-                    continue;
+                if (!wanted.is(py::handle(items(groups_[g].params)[i])) || earlier-- > 0) continue;
                 return py::module_::import("fused_optim._state")
                     .attr("parameter_name")(groups_[g].dict, g, i)
                     .cast<std::string>();
@@ -286,7 +311,8 @@ class Walk {
     std::vector<at::Tensor> option_tensors_;
     std::vector<int64_t> option_positions_, roles_;
     bool last_was_plain_ = false;
-    std::vector<py::object> owners_;
+    std::vector<py::object> objects_, owners_, wrappers_; // parameters; state; DTensors written
+    std::vector<at::Tensor> kept_grads_;
     BorrowedTensors params_, grads_, states_;
     int64_t elements_ = 0;
     std::vector<std::tuple<py::object, py::object, std::vector<py::object>>> missing_;

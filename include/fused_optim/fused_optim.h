@@ -2,7 +2,7 @@
  *
  * The caller describes the work in an fo_job, gives it memory, and runs its phases in order:
  *
- *     fo_memory_needed, fo_begin, [fo_measure_gradients], fo_prepare, fo_update
+ *     fo_memory_needed, fo_begin, [fo_measure_gradients, fo_total_norm], fo_prepare, fo_update
  *
  * Nothing here allocates, synchronises or checks its arguments. */
 #ifndef FUSED_OPTIM_H
@@ -135,7 +135,7 @@ typedef struct {
 typedef struct {
     const float *grad_scale; /* gradients are divided by this, and written back */
     const float *found_inf;  /* nonzero: the call changes nothing */
-    /* The norm that fo_measure_gradients found, over all jobs. The next five fields need it. */
+    /* The norm that fo_total_norm gave, over all jobs. The next five fields need it. */
     const double *grad_norm;
     double *last_grad_norm; /* receives it, unless the call only accumulates */
     double max_grad_norm;   /* gradients are scaled by min(1, max_grad_norm / (norm + norm_eps)) */
@@ -189,8 +189,15 @@ extern const fo_backend fo_cuda_backend;
 fo_memory fo_memory_needed(const fo_job *job);
 /* Cuts the tensors into chunks and hands the tables to the device. */
 fo_error fo_begin(const fo_job *job);
-/* Writes the L2 norm of the gradients that the step would apply to a device address. */
-fo_error fo_measure_gradients(const fo_job *job, double *norm);
+/* Takes each tensor's sums for the gradients that the step would apply. */
+fo_error fo_measure_gradients(const fo_job *job);
+/* Writes the L2 norm that those sums add up to, to a device address. */
+fo_error fo_total_norm(const fo_job *job, double *norm);
+/* The device address of the sums that fo_measure_gradients or fo_prepare took: FO_SUMS doubles for
+ * each tensor. For shards of larger tensors, the caller now adds them across the shards, except for
+ * the last of each, where it takes the largest. */
+enum { FO_SUMS = 4 };
+double *fo_tensor_sums(const fo_job *job);
 /* Decides what the step does to each tensor, advances its counters, and takes the sums that the
  * rule needs. */
 fo_error fo_prepare(const fo_job *job);

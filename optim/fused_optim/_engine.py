@@ -38,6 +38,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         chosen = group.get("state_dtype") or (
             torch.float32 if group.get("master_weights") else None
         )
+        if chosen == torch.int8 and _state.is_dtensor(param):
+            raise RuntimeError(
+                "fused_optim: state_dtype=torch.int8 cannot be used with DTensor parameters, since its blocks could not be resharded. Use torch.bfloat16."
+            )
         if chosen == torch.int8 and key in self._fine_keys(group):
             chosen = torch.bfloat16
         if key in _state.WEIGHT_ARRAYS and group.get("master_weights"):
@@ -58,6 +62,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             group.update(chosen | group)
         self.defaults.update(chosen | _options.common_options(self.param_groups))
+        _options.refuse_inside_zero(self.defaults)
         if self.defaults.get("fused") and self.defaults.get("differentiable"):
             raise RuntimeError("`fused` does not support `differentiable`")
         self._apply_defaults()
@@ -235,7 +240,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             param.itemsize == 2
             and (stored := self.state.get(param, {}).get("master_weight")) is not None
         ):
-            return _formats.master_of(param, stored)
+            weight = torch.empty_like(param, dtype=torch.float32)
+            _state.local(weight).copy_(
+                _formats.master_of(_state.local(param), _state.local(stored))
+            )
+            return weight
         return param.detach().to(torch.promote_types(param.dtype, torch.float32), copy=True)
 
     # Saving and loading

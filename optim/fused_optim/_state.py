@@ -1,5 +1,6 @@
 """The form of optimizer state: which dtype and device each entry has, and what it starts as."""
 
+import sys
 from typing import Any
 
 import torch
@@ -26,11 +27,22 @@ def parameter_name(group: Group, group_index: int, index: int) -> str:
     return f"parameter '{names[index]}' ({place})" if index < len(names) else f"parameter {place}"
 
 
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    """Without importing torch.distributed.tensor, which takes a second."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Any:
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
 def has_kernels(group: Group, param: torch.Tensor) -> bool:
     """False for a parameter that torch's own code steps, and whose state keeps torch's form."""
-    dispatches_itself = type(param).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    plain = local(param)
+    dispatches_itself = type(plain).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return (
-        (param.is_cpu or param.is_cuda)
+        (plain.is_cpu or plain.is_cuda)
         and not dispatches_itself
         and not group.get("differentiable")
     )
@@ -91,7 +103,7 @@ def new_counter(key: str, param: torch.Tensor, value: Any) -> torch.Tensor:
     )
     dtype = torch.float64 if wide else torch.float32
     if isinstance(value, torch.Tensor):
-        return value.detach().reshape(()).to(param.device, dtype, copy=True)
+        return local(value).detach().reshape(()).to(param.device, dtype, copy=True)
     return torch.full((), value, dtype=dtype, device=param.device)
 
 
