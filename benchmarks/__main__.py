@@ -3,7 +3,9 @@
 import argparse
 import json
 import platform
+import statistics
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +14,23 @@ import torch
 from benchmarks.cases import CASES, Case, Step, make_params
 from benchmarks.floor import floor
 from benchmarks.timing import race
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import EXTRA_WORKLOADS, WORKLOADS
 from fused_optim._native import ISA
+
+SHAPES = WORKLOADS | EXTRA_WORKLOADS
 
 
 def measure(
     case: Case, workload: str, dtype: torch.dtype, args: argparse.Namespace
 ) -> dict[str, Any]:
-    shapes = case.shapes(WORKLOADS[workload])
-    params = make_params(shapes, dtype, args.device)
+    shapes = case.shapes(SHAPES[workload])
+    params = make_params(shapes, dtype, args.device, args.form)
+    case = replace(case, group_each=args.form == "group-each")
     ours = case.ours(params)
     ours.step()
     contenders: dict[str, Step] = {"ours": ours.step}
     for name, make in case.peers(args.compile).items():
-        step = make(make_params(shapes, dtype, args.device))
+        step = make(make_params(shapes, dtype, args.device, args.form))
         try:
             step()
         except RuntimeError as error:
@@ -71,7 +76,12 @@ def main() -> None:
         choices=["float32", "bfloat16", "float16", "float64"],
         default=["float32", "bfloat16"],
     )
-    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workload", nargs="+", choices=SHAPES, default=list(WORKLOADS))
+    parser.add_argument(
+        "--form",
+        choices=["channels-last", "group-each", "subnormal"],
+        help="another arrangement of the same shapes",
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=11, help="turns for each contender")
@@ -92,13 +102,16 @@ def main() -> None:
     for name in args.optimizer:
         for dtype in args.dtype:
             for workload in args.workload:
-                if not CASES[name].shapes(WORKLOADS[workload]):
+                if not CASES[name].shapes(SHAPES[workload]):
                     continue
                 row = {"optimizer": name, "dtype": dtype, "workload": workload}
                 rows.append(row | measure(CASES[name], workload, getattr(torch, dtype), args))
                 print(describe(rows[-1]), flush=True)
                 if args.json:
                     args.json.write_text(json.dumps({**machine, "results": rows}, indent=1))
+    print(
+        f"Geometric mean of the ratios: {statistics.geometric_mean(row['ratio'] for row in rows):.2f}x"
+    )
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ Step = Callable[[], object]
 Maker = Callable[[Params], Step]
 
 
-def make_params(shapes: Shapes, dtype: torch.dtype, device: str) -> Params:
+def make_params(shapes: Shapes, dtype: torch.dtype, device: str, form: str | None = None) -> Params:
     """Equal values at every call. Drawing each would take longer than the timing."""
     pool = torch.randn(1 << 20, generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
@@ -25,9 +25,10 @@ def make_params(shapes: Shapes, dtype: torch.dtype, device: str) -> Params:
         tensor = pool.new_empty(shape)
         for part in tensor.view(-1).split(len(values)):
             part.copy_(values[: len(part)])
-        return tensor
+        channels_last = form == "channels-last" and len(shape) == 4
+        return tensor.contiguous(memory_format=torch.channels_last) if channels_last else tensor
 
-    grads = pool.flip(0) / 100
+    grads = pool.flip(0) * (1e-20 if form == "subnormal" else 0.01)  # then their squares are
     params: Params = [torch.nn.Parameter(filled(shape, pool)) for shape in shapes]
     for param in params:
         param.grad = filled(tuple(param.shape), grads)
@@ -39,6 +40,15 @@ class Case:
     optimizer: str
     options: dict[str, Any] = field(default_factory=dict)
     stages: dict[str, Any] = field(default_factory=dict)
+    group_each: bool = False
+
+    def _groups(self, params: Params) -> Any:
+        """With `group_each`, as under layer-wise decay of the learning rate."""
+        return (
+            [{"params": [param], "lr": 1e-3 * 0.999**i} for i, param in enumerate(params)]
+            if self.group_each
+            else params
+        )
 
     def shapes(self, workload: Shapes) -> Shapes:
         if self.optimizer != "Muon":
@@ -48,7 +58,7 @@ class Case:
 
     def ours(self, params: Params) -> torch.optim.Optimizer:
         optimizer: torch.optim.Optimizer = getattr(fused_optim, self.optimizer)(
-            params, **self.options, **self.stages
+            self._groups(params), **self.options, **self.stages
         )
         return optimizer
 
@@ -66,7 +76,7 @@ class Case:
 
         def maker(path: dict[str, bool]) -> Maker:
             return lambda params: self._with_stages(
-                cls(params, **self.options, **path).step, params
+                cls(self._groups(params), **self.options, **path).step, params
             )
 
         peers = {name: maker(path) for name, path in paths.items() if path.keys() <= known.keys()}
@@ -93,7 +103,9 @@ class Case:
     def sweeps(self, optimizer: torch.optim.Optimizer) -> list[Sweep]:
         """The fewest bytes that the step can move, from the state that it made."""
         group = optimizer.param_groups[0]
-        param = max(group["params"], key=torch.numel)
+        param = max(
+            (param for each in optimizer.param_groups for param in each["params"]), key=torch.numel
+        )
         size, arrays = param.itemsize, optimizer.state.get(param, {}).values()
         state = sum(array.itemsize for array in arrays if array.shape == param.shape)
         update = Sweep(read=2 * size + state, written=size + state)

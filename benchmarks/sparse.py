@@ -18,7 +18,7 @@ def table_with_gradient(rows: int, device: str) -> torch.nn.Parameter:
     table = torch.nn.Parameter(torch.ones(rows, WIDTH, device=device))
     torch.nn.functional.embedding(lookups, table, sparse=True).backward(
         torch.randn(LOOKUPS, WIDTH, generator=generator).to(device)
-    )  # type: ignore[no-untyped-call]
+    )
     return table
 
 

@@ -40,3 +40,26 @@ WORKLOADS: dict[str, Shapes] = {
     "resnet50": _resnet50(),
     "gpt2": _gpt2(),
 }
+# Shapes and arrangements that nothing was tuned to. They run only when named.
+EXTRA_WORKLOADS: dict[str, Shapes] = {
+    "odd": [(7 + 13 * i % 311, 1 + 29 * i % 97) for i in range(300)],
+    "10000": [(1 + 37 * i % 200,) for i in range(10_000)],
+    "vit-small": [
+        (384, 3, 16, 16),
+        (1, 197, 384),
+        *([(384,)] * 6 + [(1152, 384), (1152,), (384, 384), (1536, 384), (1536,), (384, 1536)])
+        * 12,
+        (1000, 384),
+    ],
+    "mobile": [
+        shape
+        for width in (24, 40, 80, 112, 160) * 3
+        for shape in (
+            (6 * width, width, 1, 1),
+            (6 * width, 1, 5, 5),
+            (6 * width,),
+            (width, 6 * width, 1, 1),
+            (width, width, 3, 3),
+        )
+    ],
+}

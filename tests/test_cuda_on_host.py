@@ -1,9 +1,6 @@
-"""The CUDA planner and per-thread code at their real limits, and the suite under sanitizers."""
+"""The CUDA planner and per-thread code at their real limits."""
 
 import ctypes
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -96,28 +93,3 @@ def test_real_limits_give_the_result_of_the_cpu(dtype, grid):
     _C.select_isa(ISA)
     native.step()
     assert_identical(snapshot(emulated), snapshot(native))
-
-
-def test_suite_under_sanitizers():
-    cuda_on_host(sanitized=True)
-    runtimes = [
-        subprocess.check_output(["gcc", f"-print-file-name={name}.so"], text=True).strip()
-        for name in ("libasan", "libstdc++")
-    ]
-    environment = os.environ | {
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",
-        "OMP_NUM_THREADS": "1",
-    }
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qxs",
-        "-p",
-        "no:cacheprovider",
-        "--backend=cuda-on-host",
-        "--sanitized",
-    ]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-5000:]

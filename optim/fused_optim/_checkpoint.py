@@ -9,6 +9,8 @@ import torch
 from fused_optim import _formats, _options, _state
 from fused_optim._rule import Group, Rule
 
+DtypeOf = Callable[[str, Group, torch.Tensor], torch.dtype]
+
 
 @dataclass
 class Sealed:
@@ -18,6 +20,11 @@ class Sealed:
 
 
 def unseal(state: dict[Any, Any]) -> None:
+    """Also drops empty entries, which a mere look at `optimizer.state` leaves and torch's Adagrad trips on."""
+    for param in [
+        param for param, entries in state.items() if isinstance(entries, dict) and not entries
+    ]:
+        del state[param]
     for entries in state.values():
         for key, value in entries.items() if isinstance(entries, dict) else ():
             if isinstance(value, Sealed):
@@ -48,20 +55,24 @@ def _restored_array(
 
 
 def _restored(
-    rule: Rule, key: str, group: Group, param: torch.Tensor, saved: Any, dtype: torch.dtype
-) -> Any:
-    if saved is not None and key in rule.counters:
-        return Sealed(_state.new_counter(key, param, saved))
-    if saved is not None and key in rule.arrays:
-        return Sealed(_restored_array(key, group, param, saved, dtype))
-    return saved
+    rule: Rule, group: Group, param: torch.Tensor, saved: dict[str, Any], dtype_of: DtypeOf
+) -> dict[str, Any]:
+    state = dict(saved)
+    for key, value in saved.items():
+        if value is not None and key in rule.counters:
+            state[key] = Sealed(_state.new_counter(key, param, value))
+        elif value is not None and key in rule.arrays:
+            state[key] = Sealed(
+                _restored_array(key, group, param, value, dtype_of(key, group, param))
+            )
+    return state
 
 
 def prepared(
     rule: Rule,
     groups: list[Group],
     own_keys: tuple[str, ...],
-    dtype_of: Callable[[str, Group, torch.Tensor], torch.dtype],
+    dtype_of: DtypeOf,
     checkpoint: dict[str, Any],
 ) -> dict[str, Any]:
     """A checked copy of `checkpoint`. Options of ours that it lacks keep their present values."""
@@ -88,12 +99,7 @@ def prepared(
                 raise ValueError(
                     f"fused_optim: cannot load {name}: {problem}. Nothing was changed."
                 )
-            state[saved_id] = {
-                key: _restored(
-                    rule, key, saved_group, param, value, dtype_of(key, saved_group, param)
-                )
-                for key, value in saved.items()
-            }
+            state[saved_id] = _restored(rule, saved_group, param, saved, dtype_of)
     return {**checkpoint, "state": state, "param_groups": saved_groups}
 
 

@@ -12,7 +12,8 @@ def local_like(tensor: DTensor, param: DTensor, is_gradient: bool) -> Tensor:
             f"fused_optim: state is placed as {tensor.placements}, but its parameter as {param.placements}. Nothing was changed."
         )
     # A copy waits for any collective that is still filling the tensor.
-    return tensor.detach().redistribute(placements=param.placements).to_local().clone()
+    with torch.no_grad():
+        return tensor.redistribute(placements=param.placements).to_local().clone()
 
 
 class Shards:

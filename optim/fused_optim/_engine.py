@@ -185,9 +185,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise RuntimeError(f"fused_optim: {name}: {problem}. Nothing was changed.")
         state = dict(old)
         # Torch's loader expects the rule's counters in any state that is not empty.
-        for key in sorted(
-            {*keys, *(self._rule.required(param.dim()) & self._rule.counters) - old.keys()},
-            key=self._rule.order.index,
+        for key in dict.fromkeys(
+            [*(key for key in self._rule.required_counters if key not in old), *keys]
         ):
             if (value := old.get(key)) is None:
                 value = shared[key] if key in shared else self._initial_value(key, group, old)
@@ -198,6 +197,25 @@ class FusedOptimizer(torch.optim.Optimizer):
                     key, param, float(value), self._array_dtype(key, group, param)
                 )
         return state
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if is_compiling() or profiler._is_profiler_enabled:
+            super().zero_grad(set_to_none)
+        elif set_to_none:
+            for group in self.param_groups:
+                for param in group["params"]:
+                    param.grad = None
+        else:
+            grads = [
+                grad
+                for group in self.param_groups
+                for param in group["params"]
+                if (grad := param.grad) is not None
+            ]
+            if any(grad.requires_grad or type(grad) is not torch.Tensor for grad in grads):
+                super().zero_grad(set_to_none)
+            elif grads:
+                torch._foreach_zero_(grads)
 
     # Stages
 

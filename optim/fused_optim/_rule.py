@@ -72,7 +72,9 @@ class Rule:
         described = _C.describe_rule(name)
         self.arrays = frozenset(described["arrays"])
         self.counters = frozenset(described["counters"])
-        self.order = described["counters"] + described["arrays"]  # as torch lists them
+        self.required_counters = [
+            key for key in described["required"] if key in self.counters - added
+        ]
         self._required = frozenset(described["required"]) - added
         options = {option: Source(option) for option in described["options"]}
         self.binding = _C.Binding(name, {**options, **_COMMON, **sources}, {**_STAGES, **stages})

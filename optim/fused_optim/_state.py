@@ -10,6 +10,11 @@ from fused_optim._rule import Group, Rule
 
 State = dict[str, Any]
 
+_WIDER = {
+    torch.bfloat16: torch.float32,
+    torch.float16: torch.float32,
+    torch.complex32: torch.complex64,
+}
 # Sums and averages that take many small additions, and so are never narrower than fp32.
 _WIDE_ARRAYS = frozenset({"accumulated_grad", "ema"})
 # States that are weights in another form, and so are never narrower than the weights.
@@ -50,7 +55,7 @@ def has_kernels(group: Group, param: torch.Tensor) -> bool:
 
 def array_dtype(key: str, param: torch.Tensor, chosen: torch.dtype | None) -> torch.dtype:
     """By default the parameter's, except that squared gradients would underflow in fp16."""
-    wide = torch.promote_types(param.dtype, torch.float32)
+    wide = _WIDER.get(param.dtype, param.dtype)
     if key == "master_weight":
         return torch.int16 if param.dtype == torch.bfloat16 else torch.float32
     if wide != torch.float32 or key in _WIDE_ARRAYS:
@@ -81,6 +86,8 @@ def new_array(key: str, param: torch.Tensor, value: float, dtype: torch.dtype) -
         return param.new_zeros(_formats.compact_shape(param), dtype=dtype)
     if dtype == torch.int8:
         return _formats.compress(torch.full_like(param, value, dtype=torch.float32))
+    if value == 0 and key not in _FACTORED_DIMS:
+        return torch.zeros_like(param, dtype=dtype)
     return empty_array(key, param, dtype).fill_(
         complex(value, value) if dtype.is_complex else value
     )
@@ -103,7 +110,8 @@ def new_counter(key: str, param: torch.Tensor, value: Any) -> torch.Tensor:
     )
     dtype = torch.float64 if wide else torch.float32
     if isinstance(value, torch.Tensor):
-        return local(value).detach().reshape(()).to(param.device, dtype, copy=True)
+        plain: torch.Tensor = local(value)
+        return plain.detach().reshape(()).to(param.device, dtype, copy=True)
     return torch.full((), value, dtype=dtype, device=param.device)
 
 
