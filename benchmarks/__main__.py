@@ -30,12 +30,12 @@ def measure(
     ours.step()
     contenders: dict[str, Step] = {"ours": ours.step}
     for name, make in case.peers(args.compile).items():
-        step = make(make_params(shapes, dtype, args.device, args.form))
         try:
+            step = make(make_params(shapes, dtype, args.device, args.form))
             step()
         except RuntimeError as error:
             print(
-                f"  (torch's {name} path refuses this case: {str(error).splitlines()[0]})",
+                f"  (the {name} peer refuses this case: {str(error).splitlines()[0]})",
                 file=sys.stderr,
             )
         else:

@@ -1,5 +1,6 @@
 """What is timed: each case is one optimizer with one set of options, and its peers."""
 
+import importlib.util
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -81,9 +82,30 @@ class Case:
 
         peers = {name: maker(path) for name, path in paths.items() if path.keys() <= known.keys()}
         peers = peers or {"for-loop": maker({})}
+        if self.optimizer in ("Adam", "AdamW", "Adagrad") and importlib.util.find_spec("deepspeed"):
+            peers["deepspeed"] = lambda params: self._with_stages(self._deepspeed(params), params)
         if compiled:
             peers["compiled"] = lambda params: torch.compile(maker({})(params))
         return peers
+
+    def _deepspeed(self, params: Params) -> Any:
+        if not params[0].is_cpu:
+            raise RuntimeError("it steps only CPU tensors")
+        if self.optimizer == "Adagrad":
+            return (
+                importlib.import_module("deepspeed.ops.adagrad")
+                .DeepSpeedCPUAdagrad(self._groups(params))
+                .step
+            )
+        decoupled = self.optimizer == "AdamW"
+        cls = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
+        # Its state takes the parameters' dtype, so that it moves no more bytes than ours.
+        return cls(
+            self._groups(params),
+            weight_decay=0.01 * decoupled,
+            adamw_mode=decoupled,
+            fp32_optimizer_states=False,
+        ).step
 
     def _with_stages(self, step: Step, params: Params) -> Step:
         """The stages from torch's fastest parts."""

@@ -46,3 +46,11 @@ def test_non_finite(bad, device):
     assert_identical(grads(params), grads(copies))
     assert_identical(clip_grad_norm_(params, 1), torch.nn.utils.clip_grad_norm_(copies, 1))
     assert_identical(grads(params), grads(copies))
+
+
+def test_gradients_that_autograd_made_in_the_same_memory():
+    a, b = make_params(shapes=[(4,), (4,)])
+    ((a.view(2, 2) + b.view(2, 2)) * torch.ones(2, 2)).sum().backward()
+    assert a.grad.data_ptr() == b.grad.data_ptr()
+    assert clip_grad_norm_([a, b], 2**0.5).item() == pytest.approx(8**0.5)
+    assert a.grad.tolist() == b.grad.tolist() == pytest.approx([0.5] * 4, rel=1e-5)

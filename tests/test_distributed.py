@@ -123,6 +123,11 @@ def refusals():
     ]:
         with pytest.raises(ValueError, match="cannot be used inside ZeroRedundancyOptimizer"):
             ZeroRedundancyOptimizer(make_params(), cls, **options)
+    zero = ZeroRedundancyOptimizer(params := make_params(), fused_optim.SGD, lr=1)
+    zero.load_state_dict(fused_optim.SGD(params, max_grad_norm=1.0).state_dict())
+    set_grads(params)
+    with pytest.raises(ValueError, match="cannot be used inside ZeroRedundancyOptimizer"):
+        zero.step()
 
 
 def test_what_cannot_be_right_is_refused(two):
@@ -180,6 +185,28 @@ def test_data_parallel(kind, two):
     two.run(data_parallel_matches, kind)
 
 
+def evaluation_sees_the_averages_and_leaves_no_trace():
+    model, inputs = make_model(), torch.randn(4, 5, dtype=torch.float64)
+    fully_shard(model[0], mesh=init_device_mesh("cpu", (2,)))
+    optimizer = fused_optim.SGD(sharded(model).parameters(), lr=0.1, ema_decay=1.0)
+    outputs = []
+    for _ in range(2):
+        model(inputs).sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            outputs.append(model(inputs))
+        model.reshard()
+    with torch.no_grad():
+        model(inputs)
+        with optimizer.ema_weights():
+            assert_identical(model(inputs), outputs[0])
+        assert_identical(model(inputs), outputs[1])
+
+
+def test_ema_weights_under_fsdp(two):
+    two.run(evaluation_sees_the_averages_and_leaves_no_trace)
+
+
 OPTIONS = {"lr": 0.01, "master_weights": True, "accumulation_steps": 3, "ema_decay": 0.5}
 
 
@@ -191,9 +218,9 @@ def feed(model, optimizer, calls):
         optimizer.step()
 
 
-def save_sharded(folder):
+def save_sharded(cls, folder):
     model = sharded(make_model(torch.bfloat16))
-    optimizer = fused_optim.AdamW(model.parameters(), **OPTIONS)
+    optimizer = cls(model.parameters(), **OPTIONS)
     feed(model, optimizer, range(7))
     assert all(isinstance(optimizer.master_weight(param), DTensor) for param in model.parameters())
     dcp.save(
@@ -203,12 +230,11 @@ def save_sharded(folder):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_saved_on_two_ranks_and_resumed_on_one(two, tmp_path):
-    two.run(save_sharded, tmp_path)
+@pytest.mark.parametrize("cls", [fused_optim.AdamW, fused_optim.Adagrad])
+def test_saved_on_two_ranks_and_resumed_on_one(cls, two, tmp_path):
+    two.run(save_sharded, cls, tmp_path)
     unbroken, resumed = (make_model(torch.bfloat16) for _ in range(2))
-    first, second = (
-        fused_optim.AdamW(model.parameters(), **OPTIONS) for model in (unbroken, resumed)
-    )
+    first, second = (cls(model.parameters(), **OPTIONS) for model in (unbroken, resumed))
     checkpoint = dict(zip(("model", "optimizer"), get_state_dict(resumed, second), strict=True))
     dcp.load(checkpoint, checkpoint_id=tmp_path)
     set_state_dict(

@@ -121,3 +121,19 @@ def test_torch_generator_is_not_used(device):
     before = torch.get_rng_state()
     optimizer.step()
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("state_dtype", [None, torch.bfloat16], ids=["default", "assigned"])
+def test_centered_rmsprop_with_a_steady_bf16_gradient(state_dtype, device):
+    param = Parameter(torch.zeros(1024, dtype=torch.bfloat16, device=device))
+    optimizer = fused_optim.RMSprop([param], lr=1e-3, centered=True)
+    if state_dtype:
+        optimizer.state[param] = {
+            "step": 0,
+            "square_avg": torch.zeros_like(param),
+            "grad_avg": torch.zeros_like(param),
+        }
+    for _ in range(600):
+        param.grad = (1 + 0.1 * torch.randn(1024)).to(param)
+        optimizer.step()
+    assert param.abs().max() < 8

@@ -283,3 +283,13 @@ def test_index_out_of_range(indices):
     with pytest.raises(RuntimeError, match=r"\[1\]: the gradient has the index .* out of range"):
         optimizer.step()
     assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("width", [8, 9])
+def test_many_16_bit_repeats_add_up(width, device):
+    param = Parameter(torch.zeros(2, width, dtype=torch.bfloat16, device=device))
+    param.grad = torch.sparse_coo_tensor(
+        [[1] * 1024], param.new_ones(1024, width), param.shape, check_invariants=True
+    )
+    fused_optim.SGD([param], lr=1, momentum=0.9, state_dtype=torch.int8).step()
+    assert param[:, 0].tolist() == [0, -1024]

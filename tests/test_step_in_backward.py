@@ -1,10 +1,12 @@
 """step_in_backward gives the result of ordinary steps, with no gradient left in memory."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fused_optim
 from cases import every_optimizer
@@ -103,3 +105,28 @@ def test_refuses_ddp():
         )
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_refuses_a_scaled_loss_after_a_freeze():
+    model, scaler = Tied(), torch.amp.GradScaler("cpu")
+    loss = scaler.scale(model())
+    gc.freeze()
+    try:
+        assert_refused(fused_optim.AdamW(model.parameters()), loss.backward, "GradScaler")
+    finally:
+        gc.unfreeze()
+
+
+def test_refuses_reentrant_checkpointing():
+    layer = nn.Linear(3, 3)
+
+    def backward(reentrant):
+        once = checkpoint(layer, torch.ones(3, requires_grad=True), use_reentrant=reentrant)
+        checkpoint(layer, once, use_reentrant=reentrant).sum().backward()
+
+    optimizer = fused_optim.AdamW(layer.parameters())
+    assert_refused(optimizer, lambda: backward(True), "use_reentrant=False")
+    optimizer.zero_grad()
+    with step_in_backward(optimizer):
+        backward(False)
+    assert optimizer.state[layer.weight]["step"] == 1

@@ -320,3 +320,26 @@ def test_spoiled_compact_state(key, spoil, cause):
         optimizer.load_state_dict(checkpoint)
     with pytest.raises(RuntimeError, match=f"'{key}' .*{cause}"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("name", ["Lion", "Adam"])
+def test_small_int8_momentum_can_change_its_sign(name, device):
+    param = Parameter(torch.zeros(8, device=device))
+    optimizer = Case(name).ours([param], lr=1e-3, **INT8)
+    for grad in (1e-5, -1e-5):
+        before = param[1].item()
+        param.grad = torch.tensor([1, grad] * 4, device=device)
+        for _ in range(400):
+            optimizer.step()
+        assert (param[1].item() - before) * grad < 0
+
+
+def test_master_weights_after_a_cast_to_the_other_16_bit_format():
+    optimizer = fused_optim.SGD(
+        params := make_params(dtype=torch.bfloat16, shapes=[(9,)]), master_weights=True
+    )
+    train(optimizer)
+    params[0].grad, params[0].data = None, params[0].data.half()
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(optimizer, scale=0)
+    assert_identical(optimizer.master_weight(params[0]), params[0].detach().float())

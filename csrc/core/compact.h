@@ -32,9 +32,11 @@ FO_INLINE words coarse_magnitude(const coefficients *c, int array, words bf16, w
     return (magnitude + words_if(magnitude <= 0x7F70, noise)) >> 4; /* never into infinity */
 }
 
-/* What is too small for the block takes its smallest code and not zero: a second moment that
- * vanished would make the update blow up. */
-FO_INLINE words code_of(words bf16, words coarse, words scale) {
-    const words magnitude = words_max(coarse + CODE_OFFSET, scale * 8 + 1) - scale * 8;
-    return words_if(coarse != 0, magnitude | (bf16 >> 8 & 0x80));
+/* What is too small for its block becomes zero, so that a momentum can still change its sign. A
+ * divisor takes the smallest code instead: if it vanished, the update would blow up. */
+FO_INLINE words code_of(const coefficients *c, int array, words bf16, words coarse, words scale) {
+    const words magnitude =
+        words_max(coarse + CODE_OFFSET, scale * 8 + (uint16_t)(c->divisors >> array & 1)) -
+        scale * 8;
+    return words_if(coarse != 0, magnitude) | (bf16 >> 8 & 0x80);
 }

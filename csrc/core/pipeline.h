@@ -21,6 +21,7 @@ enum {
 typedef struct {
     uint8_t actions;
     uint8_t reads, writes; /* a bit for each array; one that is not read is zero */
+    uint8_t divisors;
     uint32_t seed;
     real unscale;      /* 1 / loss scale */
     real scale, limit; /* sign, mean over the window and norm clipping; value clipping */

@@ -68,6 +68,10 @@ FO_INLINE fo_progress read_progress(const fo_stages *stages, const fo_tensor *te
     at.param_epsilon =
         format_epsilon(tensor->data[FO_MASTER] ? (int)FO_F32 : tensor->format[FO_PARAM]);
     at.form = form_of(tensor);
+    at.state_epsilon = tensor->data[FO_STATE] && format_bytes(tensor->format[FO_STATE]) == 2
+                           ? format_epsilon(tensor->format[FO_STATE])
+                           : 0;
+    at.divisors = 0;
     at.gradient_scale = 1;
     at.idle = at.measures_only_grad = false;
     FO_UNROLL
@@ -129,6 +133,7 @@ FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const
     c->shrink = decoupled ? 1 - at.lr * decay : 1;
     c->scale = at.gradient_scale * (FO_PLAIN ? c->unscale : 1);
     c->limit = plan->stages.max_grad_value;
+    c->divisors = at.divisors << FO_STATE;
     c->seed = rounding_seed(at.step);
     if (plan->stages.stochastic_rounding) c->actions |= FO_ROUND_STOCHASTICALLY;
     c->actions |= FO_APPLY_RULE | (c->l2 != 0 ? FO_ADD_L2 : 0);

@@ -25,7 +25,7 @@ FO_INLINE void compress_blocks(const coefficients *c, int array, void *data, int
     FO_UNROLL
     for (int distance = 1; distance < FO_COMPACT_BLOCK; distance *= 2)
         scale = words_max(scale, words_swap(scale, distance));
-    const word_bytes codes = words_narrow(code_of(bf16, coarse, scale));
+    const word_bytes codes = words_narrow(code_of(c, array, bf16, coarse, scale));
     const uint32_t scales = words_firsts(scale);
     memcpy(codes_at(data, place), &codes, blocks * FO_COMPACT_BLOCK);
     memcpy(scale_at(data, place), &scales, blocks);

@@ -64,6 +64,7 @@ static void run_chunks(const fo_plan *plan, const fo_task *task, int64_t begin, 
 FO_INLINE bool same_kind(const fo_tensor *a, const fo_tensor *b) {
     return a->group == b->group && a->arrays == b->arrays && !a->sparse == !b->sparse &&
            a->format[FO_PARAM] == b->format[FO_PARAM] &&
+           a->format[FO_STATE] == b->format[FO_STATE] &&
            a->format[FO_SCALAR] == b->format[FO_SCALAR] && form_of(a) == form_of(b);
 }
 

@@ -126,7 +126,8 @@ FO_INLINE void store_block(const coefficients *c, int array, void *data, int64_t
     block_codes codes = {{0}};
     FO_UNROLL
     for (int lane = 0; lane < FO_COMPACT_BLOCK; lane++)
-        codes.word[lane / 4] |= code_of(half_of(bf16, lane), coarse[lane], scale) << (lane % 4 * 8);
+        codes.word[lane / 4] |= code_of(c, array, half_of(bf16, lane), coarse[lane], scale)
+                                << (lane % 4 * 8);
     *(block_codes *)codes_at(data, index) = codes;
     *scale_at(data, index) = (uint8_t)scale;
 }

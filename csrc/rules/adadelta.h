@@ -16,6 +16,7 @@ typedef struct {
 FO_INLINE void adadelta_prepare(adadelta_coefficients *c, const adadelta_options *o,
                                 fo_progress *at) {
     c->decay = decay_by(o->rho);
+    at->divisors = FO_STATE_BIT(adadelta, square_avg);
     c->lr = at->lr;
     c->eps = o->eps;
 }

@@ -13,6 +13,7 @@ typedef struct {
 
 FO_INLINE void adagrad_prepare(adagrad_coefficients *c, const adagrad_options *o, fo_progress *at) {
     c->lr = at->lr / (1 + (at->step - 1) * o->lr_decay);
+    at->divisors = FO_STATE_BIT(adagrad, sum);
     c->eps_inside = o->eps_inside_sqrt != 0 ? o->eps : 0;
     c->eps_outside = o->eps_inside_sqrt != 0 ? 0 : o->eps;
 }

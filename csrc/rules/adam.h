@@ -17,6 +17,7 @@ typedef struct {
 FO_INLINE void adam_prepare(adam_coefficients *c, const adam_options *o, fo_progress *at) {
     c->first = decay_by(o->beta1);
     c->second = decay_by(o->beta2);
+    at->divisors = FO_STATE_BIT(adam, exp_avg_sq) | FO_STATE_BIT(adam, max_exp_avg_sq);
     const bool corrects = o->no_bias_correction == 0;
     const double root_correction = corrects ? 1 / sqrt(bias_correction(o->beta2, at->step)) : 1;
     c->step_size = at->lr / (corrects ? bias_correction(o->beta1, at->step) : 1);

@@ -15,6 +15,7 @@ typedef struct {
 FO_INLINE void adamax_prepare(adamax_coefficients *c, const adamax_options *o, fo_progress *at) {
     c->first = decay_by(o->beta1);
     c->beta2 = o->beta2;
+    at->divisors = FO_STATE_BIT(adamax, exp_inf);
     c->step_size = at->lr / bias_correction(o->beta1, at->step);
     c->eps_inside = o->eps_outside_max != 0 ? 0 : o->eps;
     c->eps_outside = o->eps_outside_max != 0 ? o->eps : 0;

@@ -15,6 +15,7 @@ FO_INLINE void ftrl_prepare(ftrl_coefficients *c, const ftrl_options *o, fo_prog
     c->inverse_lr = at->lr == 0 ? 0 : 1 / at->lr;
     c->exponent = -o->lr_power;
     c->l1 = o->l1;
+    at->divisors = FO_STATE_BIT(ftrl, accumulator);
     c->ridge = 2 * o->l2 + (at->lr == 0 ? 0 : o->beta / at->lr);
     c->shrinkage = 2 * o->l2_shrinkage;
 }

@@ -14,6 +14,7 @@ typedef struct {
 
 FO_INLINE void recode_prepare(recode_coefficients *c, const recode_options *o, fo_progress *at) {
     c->into_state = o->into_state != 0;
+    at->divisors = FO_STATE_BIT(recode, stored);
 }
 
 FO_INLINE void recode_update(const recode_coefficients *c, vec *param, vec grad, recode_state *s) {

@@ -10,18 +10,20 @@ FO_RULE(rmsprop, .optional = {{"momentum_buffer", "momentum"}, {"grad_avg", "cen
 
 typedef struct {
     fo_decay decay;
-    real lr, buffer_gain, momentum, eps_inside, eps_outside;
+    real least_variance, lr, buffer_gain, momentum, eps_inside, eps_outside;
     bool centered;
 } rmsprop_coefficients;
 
 FO_INLINE void rmsprop_prepare(rmsprop_coefficients *c, const rmsprop_options *o, fo_progress *at) {
     c->decay = decay_by(o->alpha);
+    at->divisors = FO_STATE_BIT(rmsprop, square_avg);
     const bool velocity = o->lr_in_buffer != 0 && o->momentum != 0;
     c->lr = velocity ? 1 : at->lr;
     c->buffer_gain = velocity ? at->lr : 1;
     c->momentum = o->momentum;
     c->eps_inside = o->eps_inside_sqrt != 0 ? o->eps : 0;
     c->eps_outside = o->eps_inside_sqrt != 0 ? 0 : o->eps;
+    c->least_variance = at->state_epsilon;
     c->centered = o->centered != 0;
 }
 
@@ -30,9 +32,10 @@ FO_INLINE void rmsprop_update(const rmsprop_coefficients *c, vec *param, vec gra
     vec variance = s->square_avg = decayed_square(c->decay, s->square_avg, grad);
     if (c->centered) {
         s->grad_avg = decayed(c->decay, s->grad_avg, grad);
-        /* Only rounding makes this negative. Its size is then the best estimate: the root of the
-         * value would be NaN, and zero would leave a division by eps. */
-        variance = vec_abs(variance - s->grad_avg * s->grad_avg);
+        /* Only rounding makes this negative, and its size is then the best estimate. 16-bit state
+         * can also make it vanish, which would leave a division by eps. */
+        variance =
+            vec_max(vec_abs(variance - s->grad_avg * s->grad_avg), c->least_variance * variance);
     }
     vec direction = grad / (vec_sqrt(variance + c->eps_inside) + c->eps_outside);
     if (c->momentum != 0)

@@ -30,12 +30,16 @@ typedef struct {
     double step;                   /* counts this update: 1 for the first */
     double scalar[FO_MAX_SCALARS]; /* stored again after prepare and conclude */
     double param_epsilon;          /* of the parameter's format */
-    double gradient_scale;         /* what the stages multiply the gradient by */
+    double state_epsilon;  /* of the first state's format if that has 16 bits or fewer, else 0 */
+    unsigned divisors;     /* prepare sets a bit for each state that must never round to zero */
+    double gradient_scale; /* what the stages multiply the gradient by */
     fo_form form;
     bool measures_only_grad; /* prepare may set this, if the first pass needs no other array */
     bool idle; /* prepare or conclude may set this, if the update would change nothing */
     bool single_precision; /* of the stored scalars */
 } fo_progress;
+
+#define FO_STATE_BIT(rule, state) FO_BIT(offsetof(rule##_state, state) / sizeof(vec))
 
 /* Torch computes with its scalars as they are stored, usually in fp32. */
 FO_INLINE double as_stored(const fo_progress *at, double value) {

@@ -205,6 +205,8 @@ void Describer::add_sparse(Operands &operands, fo_tensor &entry, Table &table) {
         fail(FO_GRAD, "has rows of ", width, ", but with int8 state they must be a multiple of 8");
     if (splits_blocks || rule_.proposes || entry.size == 0) return; // it gets a dense stand-in
 
+    // Autograd may have given the same memory to a dense gradient, which is about to be unscaled.
+    if (written_ & bit(FO_GRAD)) sorted.values = sorted.values.clone();
     const at::Tensor &values = *readable(sorted.values, FO_GRAD, param);
     if (&values != &sorted.values) stand_ins_.back().written = false;
     check_array(values, FO_GRAD, param, values.sizes());

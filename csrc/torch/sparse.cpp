@@ -45,11 +45,14 @@ SparseGradient sort_entries(const at::Tensor &grad, std::string &problem) {
     return {values.contiguous().alias(), sorted, order, c10::multiply_integers(row_shape)};
 }
 
-// The values are copied first: to_dense() writes out of bounds for some strides of a dimension of
-// size 1.
+// Repeats are added in at least fp32. The values are always copied: to_dense() writes out of bounds
+// for some strides of a dimension of size 1.
 at::Tensor dense_gradient(const at::Tensor &grad) {
-    const at::Tensor values = grad._values().clone(at::MemoryFormat::Contiguous);
-    return at::_sparse_coo_tensor_unsafe(grad._indices(), values, grad.sizes(), grad.options())
+    const at::Tensor values =
+        grad._values().to(c10::promoteTypes(grad.scalar_type(), at::kFloat), /*non_blocking=*/false,
+                          /*copy=*/true, at::MemoryFormat::Contiguous);
+    return at::_sparse_coo_tensor_unsafe(grad._indices(), values, grad.sizes(),
+                                         grad.options().dtype(values.dtype()))
         .to_dense();
 }
 

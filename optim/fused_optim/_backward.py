@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import traceback
 from types import SimpleNamespace, TracebackType
 from typing import Any, Self
 
@@ -11,6 +12,9 @@ from fused_optim import _options
 from fused_optim._engine import FusedOptimizer
 
 _NEED_EVERY_GRADIENT = ("max_grad_norm", "skip_nonfinite", "accumulation_steps", "ema_decay")
+
+
+_CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
 
 
 def _refuse(reason: str) -> RuntimeError:
@@ -24,7 +28,12 @@ def _check_options(group: dict[str, Any]) -> None:
 
 def _conflict(params: set[torch.Tensor]) -> str | None:
     """Neither DDP nor GradScaler leaves a mark on a parameter, so their objects are looked for."""
-    for candidate in gc.get_objects():
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()  # or they are not listed
+    objects = gc.get_objects()
+    if frozen:
+        gc.freeze()
+    for candidate in objects:
         kind = type(candidate)
         if issubclass(kind, torch.nn.parallel.DistributedDataParallel) and not params.isdisjoint(
             candidate.parameters()
@@ -63,6 +72,10 @@ class BackwardHandle:
             self._checked = True
         group = optimizer.param_groups[group_index]  # loading a checkpoint replaces it
         _check_options(group)
+        if any(frame.f_code is _CUSTOM_BACKWARD for frame, _ in traceback.walk_stack(None)):
+            raise _refuse(
+                "in a nested backward pass, where a gradient may be only a part of the whole. Checkpoint with use_reentrant=False"
+            )
         alone = {**group, "params": [param], "param_names": ()}
         try:
             with torch.no_grad():
@@ -87,7 +100,7 @@ class BackwardHandle:
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
-        traceback: TracebackType | None,
+        trace: TracebackType | None,
     ) -> None:
         self.remove()
 

@@ -94,6 +94,14 @@ def prepared(
             saved = checkpoint["state"].get(saved_id)
             if not saved or not _state.has_kernels(saved_group, param):
                 continue
+            master = getattr(saved.get("master_weight"), "dtype", None)
+            if (master, param.dtype) in (
+                (torch.int16, torch.float16),
+                (torch.float32, torch.bfloat16),
+            ):
+                saved = {
+                    key: value for key, value in saved.items() if key != "master_weight"
+                }  # the model was cast
             if problem := _state.find_problem(rule, param, saved):
                 name = _state.parameter_name(group, group_index, index)
                 raise ValueError(

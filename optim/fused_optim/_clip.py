@@ -33,6 +33,22 @@ def clip_grad_norm_(
             parameters, max_norm, norm_type, error_if_nonfinite, foreach
         )
 
+    try:
+        return _clip(grads, max_norm, norm_type, error_if_nonfinite)
+    except RuntimeError as error:
+        if "overlap" not in str(error):
+            raise
+    # Autograd can give two parameters the same memory for their gradients. Scaling it once for each
+    # would be wrong, so each gets its own.
+    copies = {param: param.grad.clone() for param in parameters if param.grad is not None}
+    for param, grad in copies.items():
+        param.grad = grad
+    return _clip(list(copies.values()), max_norm, norm_type, error_if_nonfinite)
+
+
+def _clip(
+    grads: list[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool
+) -> Tensor:
     if float(norm_type) != 2 or not max_norm > 0:
         with torch.no_grad():
             norm: Tensor = torch.nn.utils.get_total_norm(grads, norm_type, error_if_nonfinite)

@@ -3,6 +3,8 @@
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 
@@ -14,6 +16,13 @@ def local_like(tensor: DTensor, param: DTensor, is_gradient: bool) -> Tensor:
     # A copy waits for any collective that is still filling the tensor.
     with torch.no_grad():
         return tensor.redistribute(placements=param.placements).to_local().clone()
+
+
+def drop_gathered_weights() -> None:
+    """After a forward pass FSDP2 may keep whole weights, and would not see the shards change."""
+    for module in list(_module_state_mapping):
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 class Shards:

@@ -1,6 +1,7 @@
 """The base of every optimizer class: a step is one native call, and Python runs only to make state."""
 
 import contextlib
+import importlib
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, ClassVar, overload
@@ -28,6 +29,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _grad_norm: torch.Tensor | None = None
     _averages_in_place = False
     _has_options = False
+    _inside_zero = False
 
     def _initial_value(self, key: str, group: Group, state: State) -> Any:
         """What a new state entry holds."""
@@ -62,10 +64,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             group.update(chosen | group)
         self.defaults.update(chosen | _options.common_options(self.param_groups))
-        _options.refuse_inside_zero(self.defaults)
+        self._inside_zero = _options.called_by_zero()
+        self._refuse_partial_norm()
         if self.defaults.get("fused") and self.defaults.get("differentiable"):
             raise RuntimeError("`fused` does not support `differentiable`")
         self._apply_defaults()
+
+    def _refuse_partial_norm(self) -> None:
+        for name in ("max_grad_norm", "skip_nonfinite") if self._inside_zero else ():
+            if self.param_groups[0].get(name):
+                raise ValueError(
+                    f"{name} cannot be used inside ZeroRedundancyOptimizer, where each rank's optimizer sees only some of the gradients. Set it to None, and call fused_optim.clip_grad_norm_ before step()."
+                )
 
     def _apply_defaults(self) -> None:
         self._has_options = True
@@ -145,6 +155,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 param: self._completed(group, param, keys, shared) for group, param, keys in missing
             }
             if norm_device is not None:
+                self._refuse_partial_norm()  # a checkpoint may have brought the option
                 self._grad_norm = torch.zeros((), dtype=torch.float64, device=norm_device)
         if self._rule.binding.step(holder, {**self.state, **completed}, True):
             raise RuntimeError("fused_optim: another thread changed the optimizer during step()")
@@ -299,6 +310,8 @@ def _copy(params: list[torch.Tensor], values: list[torch.Tensor]) -> None:
     with torch.no_grad():
         for param, value in zip(params, values, strict=True):
             param.copy_(value)
+    if any(map(_state.is_dtensor, params)):
+        importlib.import_module("fused_optim._distributed").drop_gathered_weights()
 
 
 def _step(optimizer: FusedOptimizer, *args: Any, **kwargs: Any) -> float | None:

@@ -1,5 +1,6 @@
 """The keyword-only options that every optimizer takes, and their valid values."""
 
+import sys
 import traceback
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
@@ -93,12 +94,9 @@ def check_range(low: float, high: float, **values: float | torch.Tensor) -> None
             raise ValueError(f"Invalid {name}: {value}; it must be at least {low} and below {high}")
 
 
-def refuse_inside_zero(options: Mapping[str, Any]) -> None:
+def called_by_zero() -> bool:
     """ZeroRedundancyOptimizer tells the optimizer that it builds nothing, but it is the caller."""
-    if not (names := [name for name in ("max_grad_norm", "skip_nonfinite") if options.get(name)]):
-        return
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__") == "torch.distributed.optim.zero_redundancy_optimizer":
-            raise ValueError(
-                f"{names[0]} cannot be used inside ZeroRedundancyOptimizer, where each rank's optimizer sees only some of the gradients. Pass {names[0]}=None, and call fused_optim.clip_grad_norm_ before step()."
-            )
+    zero = "torch.distributed.optim.zero_redundancy_optimizer"
+    return zero in sys.modules and any(
+        frame.f_globals.get("__name__") == zero for frame, _ in traceback.walk_stack(None)
+    )
