@@ -1,0 +1,114 @@
+from math import inf
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fused_optim._optimizers.lamb import OWN_DECAY
+from fused_optim._rule import Group, Rule, constant
+from fused_optim._state import State
+from fused_optim.apex._base import (
+    CountingOptimizer,
+    States,
+    at_least_float32,
+    counted_rule,
+    load_error,
+    refuse_amsgrad,
+)
+
+_NORM = "exp_avg_norm"
+
+
+class FusedNovoGrad(CountingOptimizer):
+    """apex's `FusedNovoGrad`: `fused_optim.NovoGrad`, which describes the options, with one count
+    for each group. `set_grad_none` says whether `zero_grad()` removes the gradients or zeroes them.
+
+    Each parameter's state holds its running norm. A checkpoint holds them as apex does, in the
+    group's `exp_avg_sq`: one vector for the 16-bit parameters, and one for the others.
+    """
+
+    _modes = ("moment_mode",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        reg_inside_moment: bool = False,
+        grad_averaging: bool = True,
+        norm_type: int = 2,
+        init_zero: bool = False,
+        set_grad_none: bool = True,
+    ) -> None:
+        refuse_amsgrad(self, amsgrad)
+        self.moment_mode = int(not reg_inside_moment)
+        defaults = dict(
+            lr=lr,
+            bias_correction=bias_correction,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            grad_averaging=grad_averaging,
+            norm_type=norm_type,
+            init_zero=init_zero,
+        )
+        super().__init__(params, defaults, set_grad_none)
+
+    @staticmethod
+    def _make_rule(moment_mode: bool) -> Rule:
+        mode = {"reg_inside_moment": constant(not moment_mode)}
+        return counted_rule("novograd", OWN_DECAY | mode)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            norm_type = (self.defaults | param_group)["norm_type"]
+            if norm_type not in (0, 2):
+                raise ValueError(f"norm_type must be 2, or 0 for the maximum, but is {norm_type}")
+        super().add_param_group(param_group)
+
+    def _completed(self, group: Group, param: Tensor, keys: list[str], shared: State) -> State:
+        state = super()._completed(group, param, keys, shared)
+        # The kernel starts the norm at the group's first step, which this parameter has missed.
+        late = group.get("step") and _NORM not in self.state.get(param, ())
+        if late and not group["init_zero"] and param.grad is not None and param.grad.numel():
+            grad = param.grad.detach().to_dense().to(at_least_float32(param)).resolve_conj()
+            reals = torch.view_as_real(grad) if grad.is_complex() else grad
+            state[_NORM].copy_(torch.linalg.vector_norm(reals, group["norm_type"] or inf))
+        return state
+
+    def _to_apex(self, saved: Group, states: States) -> None:
+        if not states:
+            return
+        device = states[0][0].device
+        saved["exp_avg_sq"] = [
+            torch.stack([state.pop(_NORM).to(device) for _, state in part])
+            if part
+            else torch.zeros(0, dtype=torch.float32, device=device)
+            for part in _by_width(states)
+        ]
+
+    def _from_apex(self, group: Group, saved: Group, states: States) -> None:
+        super()._from_apex(group, saved, states)
+        if (vectors := saved.pop("exp_avg_sq", None)) is None:
+            return
+        parts = _by_width(states)
+        shapes = [[len(part)] for part in parts]
+        if [list(getattr(vector, "shape", ())) for vector in vectors] != shapes:
+            raise load_error(
+                f"a group's 'exp_avg_sq' must be two vectors, of {len(parts[0])} norms for its "
+                f"16-bit parameters and {len(parts[1])} for the others"
+            )
+        for part, vector in zip(parts, vectors, strict=True):
+            for (param, state), norm in zip(part, vector, strict=True):
+                state[_NORM] = norm.to(at_least_float32(param).to_real())
+
+
+def _by_width(states: States) -> tuple[States, States]:
+    return (
+        [(param, state) for param, state in states if param.itemsize == 2],
+        [(param, state) for param, state in states if param.itemsize != 2],
+    )

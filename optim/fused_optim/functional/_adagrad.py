@@ -1,0 +1,106 @@
+from torch import Tensor
+
+from fused_optim.functional._base import (
+    FunctionalOptimizer,
+    checked,
+    column,
+    counted_state,
+    no_state,
+    one_group,
+    scriptable,
+)
+from fused_optim.functional._call import common_options, run
+
+
+def adagrad(
+    params: list[Tensor],
+    grads: list[Tensor],
+    state_sums: list[Tensor],
+    state_steps: list[Tensor],
+    fused: bool | None = None,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+    has_sparse_grad: bool = False,
+    foreach: bool | None = None,
+    differentiable: bool = False,
+    has_complex: bool = False,
+    *,
+    lr: float | Tensor,
+    weight_decay: float,
+    lr_decay: float,
+    eps: float,
+    maximize: bool,
+) -> None:
+    """`torch.optim.adagrad.adagrad`, fused."""
+    run(
+        "adagrad",
+        params,
+        grads,
+        {"state_sums": state_sums},
+        {"state_steps": state_steps},
+        common_options(lr, weight_decay, maximize),
+        [lr_decay, eps],
+        differentiable,
+        grad_scale,
+        found_inf,
+    )
+
+
+@scriptable
+class FunctionalAdagrad(FunctionalOptimizer):
+    """`torch.optim.Adagrad`'s update, for gradients that are passed to `step`.
+
+    As in torch's functional class, state is made at once, and the two `warmup` arguments and
+    `coalesce_grad` have no effect.
+    """
+
+    def __init__(
+        self,
+        params: list[Tensor],
+        lr: float = 1e-2,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        warmup_lr_multiplier: float = 1.0,
+        warmup_num_iters: float = 0.0,
+        eps: float = 1e-10,
+        coalesce_grad: bool = True,
+        foreach: bool = False,
+        fused: bool = False,
+        maximize: bool = False,
+        _allow_empty_param_list: bool = False,
+    ) -> None:
+        self.defaults = checked(
+            {
+                "lr": lr,
+                "lr_decay": lr_decay,
+                "eps": eps,
+                "weight_decay": weight_decay,
+                "initial_accumulator_value": initial_accumulator_value,
+                "warmup_lr_multiplier": warmup_lr_multiplier,
+                "warmup_num_iters": warmup_num_iters,
+            }
+        )
+        self.param_group = one_group(params, _allow_empty_param_list)
+        self.state = no_state()
+        self.maximize = maximize
+        for param in params:
+            self.state[param] = counted_state(param, {"sum": initial_accumulator_value})
+
+    def _new_state(self, param: Tensor) -> dict[str, Tensor]:
+        return counted_state(param, {"sum": self.defaults["initial_accumulator_value"]})
+
+    def _update(
+        self, params: list[Tensor], grads: list[Tensor], states: list[dict[str, Tensor]]
+    ) -> None:
+        adagrad(
+            params,
+            grads,
+            column(states, "sum"),
+            column(states, "step"),
+            lr=self.defaults["lr"],
+            weight_decay=self.defaults["weight_decay"],
+            lr_decay=self.defaults["lr_decay"],
+            eps=self.defaults["eps"],
+            maximize=self.maximize,
+        )

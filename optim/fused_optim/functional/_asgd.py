@@ -1,0 +1,35 @@
+from torch import Tensor
+
+from fused_optim.functional._call import common_options, run
+
+
+def asgd(
+    params: list[Tensor],
+    grads: list[Tensor],
+    axs: list[Tensor],
+    mus: list[Tensor],
+    etas: list[Tensor],
+    state_steps: list[Tensor],
+    foreach: bool | None = None,
+    maximize: bool = False,
+    differentiable: bool = False,
+    capturable: bool = False,
+    has_complex: bool = False,
+    *,
+    lambd: float,
+    lr: float | Tensor,
+    t0: float,
+    alpha: float,
+    weight_decay: float,
+) -> None:
+    """`torch.optim.asgd.asgd`, fused."""
+    run(
+        "asgd",
+        params,
+        grads,
+        {"axs": axs},
+        {"state_steps": state_steps, "etas": etas, "mus": mus},
+        common_options(lr, weight_decay, maximize),
+        [lambd, alpha, t0],
+        differentiable,
+    )

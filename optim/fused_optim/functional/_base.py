@@ -1,0 +1,113 @@
+"""What the functional classes share, and how they share it although TorchScript has no inheritance."""
+
+import inspect
+from abc import ABC, abstractmethod
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._jit_internal import _qualified_name, createResolutionCallbackForClassMethods
+from torch.jit._recursive import _compile_and_register_class
+
+from fused_optim.functional._call import check_length, new_array
+
+Class = TypeVar("Class", bound=type)
+
+
+class _Scriptable(type):
+    def __prepare_scriptable__(cls) -> type:
+        """`torch.jit.script(cls)` calls this first. Left to itself, it would look for the names
+        that the methods use in its caller's module, and not in theirs.
+        """
+        if cls.__bases__ == (object,):  # torch refuses a user's subclass in its own words
+            names = createResolutionCallbackForClassMethods(cls)
+            _compile_and_register_class(cls, names, _qualified_name(cls))
+        return cls
+
+
+def scriptable(cls: Class) -> Class:
+    """The same class without bases: it holds the methods that it would inherit."""
+    inherited = dict(inspect.getmembers(cls, inspect.isfunction))
+    own = {name: value for name, value in vars(cls).items() if "abc" not in name}
+    own.pop("__abstractmethods__", None)
+    return cast(Class, _Scriptable(cls.__name__, (), inherited | own))
+
+
+class FunctionalOptimizer(ABC):
+    """TorchScript learns a class's attributes from its own `__init__`, so each sets these three."""
+
+    defaults: dict[str, float]
+    param_group: dict[str, list[Tensor]]
+    state: dict[Tensor, dict[str, Tensor]]
+
+    @abstractmethod
+    def _new_state(self, param: Tensor) -> dict[str, Tensor]:
+        """What a parameter's state is before its first step."""
+
+    @abstractmethod
+    def _update(
+        self, params: list[Tensor], grads: list[Tensor], states: list[dict[str, Tensor]]
+    ) -> None:
+        """Calls the rule's function."""
+
+    def step(self, gradients: list[Tensor | None]) -> None:
+        """Takes one gradient for each parameter, in order. A parameter with None is left alone."""
+        check_length("gradients", len(gradients), self.param_group["params"])
+        self._step(self.param_group["params"], gradients)
+
+    def step_param(self, param: Tensor, grad: Tensor | None) -> None:
+        """Steps one parameter, which need not be among those that the optimizer was made with."""
+        gradients: list[Tensor | None] = [grad]
+        self._step([param], gradients)
+
+    def _step(self, candidates: list[Tensor], gradients: list[Tensor | None]) -> None:
+        params: list[Tensor] = []
+        grads: list[Tensor] = []
+        states: list[dict[str, Tensor]] = []
+        known = self.state
+        new: dict[Tensor, dict[str, Tensor]] = {}
+        for index, grad in enumerate(gradients):
+            if grad is not None:
+                param = candidates[index]
+                state = known.get(param)
+                if state is None:
+                    state = self._new_state(param)
+                    new[param] = state
+                params.append(param)
+                grads.append(grad)
+                states.append(state)
+        self._update(params, grads, states)
+        known.update(new)  # only now that the step has passed its checks
+
+
+def checked(defaults: dict[str, float]) -> dict[str, float]:
+    for name, value in defaults.items():
+        if not value >= 0:
+            raise ValueError(f"Invalid {name}: {value}; it must be at least 0")
+        if name in ["beta1", "beta2"] and value >= 1:
+            raise ValueError(f"Invalid {name}: {value}; it must be below 1")
+    return defaults
+
+
+def one_group(params: list[Tensor], allow_empty: bool) -> dict[str, list[Tensor]]:
+    if len(params) == 0 and not allow_empty:
+        raise ValueError("optimizer got an empty parameter list")
+    return {"params": params}
+
+
+def no_state() -> dict[Tensor, dict[str, Tensor]]:
+    state: dict[Tensor, dict[str, Tensor]] = {}
+    return state
+
+
+def counted_state(param: Tensor, arrays: dict[str, float]) -> dict[str, Tensor]:
+    """A count of 0, and arrays that start at the given values."""
+    state = {"step": torch.zeros([], dtype=torch.float32, device=param.device)}
+    for key, value in arrays.items():
+        state[key] = new_array(param, value)
+    return state
+
+
+def column(states: list[dict[str, Tensor]], key: str, used: bool = True) -> list[Tensor]:
+    unused: list[Tensor] = []
+    return [state[key] for state in states] if used else unused

@@ -1,0 +1,139 @@
+"""From torch's lists, one for each kind of state, to one call of the op. All of it is TorchScript."""
+
+import torch
+from torch import Tensor
+
+
+def common_options(
+    lr: float | Tensor,
+    weight_decay: float,
+    maximize: bool,
+    decoupled_weight_decay: bool = False,
+    given_step: int = 0,
+) -> list[float | Tensor]:
+    """The start of the op's `options`. A rule's own follow, in the order of its FO_OPTIONS."""
+    options: list[float | Tensor] = [
+        lr,
+        weight_decay,
+        float(decoupled_weight_decay),
+        float(maximize),
+        float(given_step),
+    ]
+    return options
+
+
+def rounding_step(arrays: list[Tensor]) -> int:
+    """A `given_step` past the first, for a caller that has no count.
+
+    It seeds the rounding of 16-bit state and so must change, as a version does at every write.
+    """
+    if len(arrays) == 0 or arrays[0].is_inference():
+        return 2
+    version: int = torch.ops.aten._version(arrays[0])
+    return version + 2
+
+
+def new_array(param: Tensor, value: float) -> Tensor:
+    """In the dtype that the main classes use."""
+    narrow = param.dtype == torch.bfloat16
+    dtype = param.dtype if narrow else torch.promote_types(param.dtype, torch.float32)
+    array = torch.empty_like(param, dtype=dtype)
+    (torch.view_as_real(array) if array.is_complex() else array).fill_(value)
+    return array
+
+
+def check_length(name: str, length: int, params: list[Tensor]) -> None:
+    if length != len(params):
+        raise ValueError(
+            f"fused_optim: there are {len(params)} parameters, but {name} has {length} entries"
+        )
+
+
+def _interleaved(params: list[Tensor], columns: list[list[Tensor]]) -> list[Tensor]:
+    width = len(columns)
+    state = params * width
+    for offset, column in enumerate(columns):
+        for index, tensor in enumerate(column):
+            state[index * width + offset] = tensor
+    return state
+
+
+def _stray_counters(
+    params: list[Tensor], columns: list[list[Tensor]], first: int
+) -> dict[str, list[int]]:
+    """The counters that the op would refuse: their places in its `state`, by parameter's device."""
+    strays: dict[str, list[int]] = {}
+    for offset in range(first, len(columns)):
+        for index, counter in enumerate(columns[offset]):
+            if (params[index].is_cuda and counter.is_cpu) or not counter.is_floating_point():
+                none: list[int] = []
+                places = strays.setdefault(str(params[index].device), none)
+                places.append(index * len(columns) + offset)
+    return strays
+
+
+def run(
+    rule: str,
+    params: list[Tensor],
+    grads: list[Tensor],
+    arrays: dict[str, list[Tensor]],
+    counters: dict[str, list[Tensor]],
+    common: list[float | Tensor],
+    own: list[float],
+    differentiable: bool,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+) -> None:
+    """`arrays` and `counters` are in the op's order, under the names of the caller's arguments."""
+    if differentiable:
+        raise ValueError(
+            "fused_optim: the kernels run outside autograd; for differentiable=True, "
+            "call the function of the same name in torch.optim"
+        )
+    check_length("grads", len(grads), params)
+    columns: list[list[Tensor]] = []
+    for lists in [arrays, counters]:
+        for name, column in lists.items():
+            check_length(name, len(column), params)
+            columns.append(column)
+    state = _interleaved(params, columns)
+
+    options: list[float] = []
+    tensors: list[Tensor] = []
+    positions: list[int] = []
+    for position, option in enumerate(common):
+        if isinstance(option, Tensor):
+            tensors.append(option)
+            positions.append(position)
+            options.append(0.0)
+        else:
+            options.append(float(option))
+
+    # Torch keeps a GPU parameter's counters on the CPU. They go over and back in one copy each way.
+    borrowed: list[tuple[list[Tensor], Tensor]] = []
+    for places in _stray_counters(params, columns, len(arrays)).values():
+        device = params[places[0] // len(columns)].device
+        originals = [state[place] for place in places]
+        copies = torch.stack([each.reshape([]) for each in originals]).to(device, torch.float64)
+        for index, copy in enumerate(copies.unbind()):
+            state[places[index]] = copy
+        borrowed.append((originals, copies))
+
+    # TorchScript takes a write to a list for no write to its tensors, and would drop the call as
+    # dead code. This is always None, but to the compiler it may be any tensor, and is written.
+    any_tensor = params[0] if len(params) < 0 else None
+    torch.ops.fused_optim.step(
+        rule,
+        params,
+        grads,
+        state,
+        options + own,
+        tensors,
+        positions,
+        grad_scale=grad_scale,
+        found_inf=found_inf,
+        grad_norm=any_tensor,
+    )
+    for originals, copies in borrowed:
+        for index, value in enumerate(copies.cpu().unbind()):
+            originals[index].copy_(value)

@@ -1,0 +1,37 @@
+from torch import Tensor
+
+from fused_optim.functional._call import common_options, run
+
+
+def nadam(
+    params: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    mu_products: list[Tensor],
+    state_steps: list[Tensor],
+    decoupled_weight_decay: bool = False,
+    foreach: bool | None = None,
+    capturable: bool = False,
+    differentiable: bool = False,
+    has_complex: bool = False,
+    maximize: bool = False,
+    *,
+    beta1: float,
+    beta2: float,
+    lr: float | Tensor,
+    weight_decay: float,
+    momentum_decay: float,
+    eps: float,
+) -> None:
+    """`torch.optim.nadam.nadam`, fused."""
+    run(
+        "nadam",
+        params,
+        grads,
+        {"exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs},
+        {"state_steps": state_steps, "mu_products": mu_products},
+        common_options(lr, weight_decay, maximize, decoupled_weight_decay),
+        [beta1, beta2, eps, momentum_decay],
+        differentiable,
+    )

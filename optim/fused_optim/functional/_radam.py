@@ -1,0 +1,35 @@
+from torch import Tensor
+
+from fused_optim.functional._call import common_options, run
+
+
+def radam(
+    params: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    state_steps: list[Tensor],
+    decoupled_weight_decay: bool = False,
+    foreach: bool | None = None,
+    differentiable: bool = False,
+    capturable: bool = False,
+    has_complex: bool = False,
+    maximize: bool = False,
+    *,
+    beta1: float,
+    beta2: float,
+    lr: float | Tensor,
+    weight_decay: float,
+    eps: float,
+) -> None:
+    """`torch.optim.radam.radam`, fused."""
+    run(
+        "radam",
+        params,
+        grads,
+        {"exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs},
+        {"state_steps": state_steps},
+        common_options(lr, weight_decay, maximize, decoupled_weight_decay),
+        [beta1, beta2, eps],
+        differentiable,
+    )

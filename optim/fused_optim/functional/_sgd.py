@@ -1,0 +1,110 @@
+import torch
+from torch import Tensor
+
+from fused_optim.functional._base import (
+    FunctionalOptimizer,
+    checked,
+    no_state,
+    one_group,
+    scriptable,
+)
+from fused_optim.functional._call import check_length, common_options, new_array, rounding_step, run
+
+
+def sgd(
+    params: list[Tensor],
+    d_p_list: list[Tensor],
+    momentum_buffer_list: list[Tensor | None],
+    has_sparse_grad: bool = False,
+    foreach: bool | None = None,
+    fused: bool | None = None,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+    *,
+    weight_decay: float,
+    momentum: float,
+    lr: float | Tensor,
+    dampening: float,
+    nesterov: bool,
+    maximize: bool,
+) -> None:
+    """`torch.optim.sgd.sgd`, fused. With momentum, each None in the list becomes a buffer."""
+    arrays: dict[str, list[Tensor]] = {}
+    counters: dict[str, list[Tensor]] = {}
+    buffers: list[Tensor] = []
+    starts = False
+    if momentum != 0:
+        check_length("momentum_buffer_list", len(momentum_buffer_list), params)
+        for index, buffer in enumerate(momentum_buffer_list):
+            if buffer is None:
+                starts = True
+                buffer = new_array(params[index], 0.0)
+            buffers.append(buffer)
+        arrays["momentum_buffer_list"] = buffers
+    step = rounding_step(buffers)
+    if starts:
+        # Counts made for this call tell the kernel which buffers take their first gradient.
+        counts = [0 if buffer is None else step - 1 for buffer in momentum_buffer_list]
+        counters["state_steps"] = list(torch.tensor(counts).unbind())
+    common = common_options(lr, weight_decay, maximize, given_step=0 if starts else step)
+    own = [momentum, dampening, float(nesterov)]
+    run("sgd", params, d_p_list, arrays, counters, common, own, False, grad_scale, found_inf)
+    # After a skipped first step, the next one is the first.
+    if starts and (found_inf is None or not bool(found_inf)):
+        for index, started in enumerate(buffers):
+            momentum_buffer_list[index] = started
+
+
+@scriptable
+class FunctionalSGD(FunctionalOptimizer):
+    """`torch.optim.SGD`'s update, for gradients that are passed to `step`."""
+
+    def __init__(
+        self,
+        params: list[Tensor],
+        lr: float = 1e-2,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        maximize: bool = False,
+        foreach: bool = False,
+        fused: bool = False,
+        _allow_empty_param_list: bool = False,
+    ) -> None:
+        self.defaults = checked(
+            {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        )
+        self.param_group = one_group(params, _allow_empty_param_list)
+        self.state = no_state()
+        self.nesterov = nesterov
+        self.maximize = maximize
+        if nesterov and (momentum == 0 or dampening != 0):
+            raise ValueError("nesterov needs a momentum above 0, and no dampening")
+
+    def _new_state(self, param: Tensor) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = {}
+        return state
+
+    def _update(
+        self, params: list[Tensor], grads: list[Tensor], states: list[dict[str, Tensor]]
+    ) -> None:
+        momentum = self.defaults["momentum"]
+        buffers: list[Tensor | None] = []
+        if momentum != 0:
+            for state in states:
+                buffers.append(state.get("momentum_buffer"))
+        sgd(
+            params,
+            grads,
+            buffers,
+            weight_decay=self.defaults["weight_decay"],
+            momentum=momentum,
+            lr=self.defaults["lr"],
+            dampening=self.defaults["dampening"],
+            nesterov=self.nesterov,
+            maximize=self.maximize,
+        )
+        for index, buffer in enumerate(buffers):
+            if buffer is not None:
+                states[index]["momentum_buffer"] = buffer
