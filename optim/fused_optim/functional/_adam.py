@@ -10,8 +10,10 @@ from fused_optim.functional._base import (
     scriptable,
 )
 from fused_optim.functional._call import common_options, run
+from fused_optim.functional._saving import saveable
 
 
+@saveable
 def adam(
     params: list[Tensor],
     grads: list[Tensor],
@@ -57,6 +59,7 @@ def adam(
     )
 
 
+@saveable
 def adamw(
     params: list[Tensor],
     grads: list[Tensor],

@@ -1,8 +1,10 @@
 from torch import Tensor
 
 from fused_optim.functional._call import common_options, run
+from fused_optim.functional._saving import saveable
 
 
+@saveable
 def asgd(
     params: list[Tensor],
     grads: list[Tensor],

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fused_optim.functional._saving import omitted
+
 
 def common_options(
     lr: float | Tensor,
@@ -108,6 +110,9 @@ def run(
             options.append(0.0)
         else:
             options.append(float(option))
+    options += own
+    if omitted() in options:
+        raise ValueError("fused_optim: the call lacks a required keyword argument")
 
     # Torch keeps a GPU parameter's counters on the CPU. They go over and back in one copy each way.
     borrowed: list[tuple[list[Tensor], Tensor]] = []
@@ -127,7 +132,7 @@ def run(
         params,
         grads,
         state,
-        options + own,
+        options,
         tensors,
         positions,
         grad_scale=grad_scale,

@@ -4,8 +4,8 @@ import fused_optim
 
 
 def register() -> None:
-    """Makes `DistributedOptimizer`, DDP's optimizer overlap and `ZeroRedundancyOptimizer` use
-    `FunctionalAdam` for `fused_optim.Adam`, and so on. Torch's own classes are left as they are.
+    """Makes `DistributedOptimizer` and DDP's optimizer overlap use `FunctionalAdam` for
+    `fused_optim.Adam`, and so on. Torch's own classes are left as they are.
     """
     # Not at import: it is slow, and some versions of torch compile TorchScript in it.
     from torch.distributed.optim.utils import register_functional_optim

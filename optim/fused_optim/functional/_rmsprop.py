@@ -10,8 +10,10 @@ from fused_optim.functional._base import (
     scriptable,
 )
 from fused_optim.functional._call import common_options, run
+from fused_optim.functional._saving import saveable
 
 
+@saveable
 def rmsprop(
     params: list[Tensor],
     grads: list[Tensor],

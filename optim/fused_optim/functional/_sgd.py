@@ -9,8 +9,10 @@ from fused_optim.functional._base import (
     scriptable,
 )
 from fused_optim.functional._call import check_length, common_options, new_array, rounding_step, run
+from fused_optim.functional._saving import saveable
 
 
+@saveable
 def sgd(
     params: list[Tensor],
     d_p_list: list[Tensor],
