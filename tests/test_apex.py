@@ -1,0 +1,321 @@
+"""The apex classes against float64 transcriptions of apex's formulas."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+
+import references
+from fused_optim import apex
+from helpers import (
+    HALVES,
+    assert_identical,
+    assert_matches,
+    assert_within_one_ulp,
+    clones,
+    make_params,
+    params_of,
+    set_grads,
+    snapshot,
+    train,
+    twins,
+)
+
+
+def adagrad(p, g, s, lr, eps=1e-10, weight_decay=0, adagrad_w_mode=False):
+    inside, outside = (0, weight_decay * p) if adagrad_w_mode else (weight_decay * p, 0)
+    s["sum"] = s.get("sum", 0) + (g + inside) ** 2
+    return p - lr * ((g + inside) / (s["sum"].sqrt() + eps) + outside)
+
+
+def adam(
+    p,
+    g,
+    s,
+    lr,
+    bias_correction=True,
+    betas=(0.9, 0.999),
+    eps=1e-8,
+    adam_w_mode=True,
+    weight_decay=0,
+):
+    c1, c2 = references.corrections(s, betas, bias_correction)
+    inside, outside = (0, weight_decay * p) if adam_w_mode else (weight_decay * p, 0)
+    m = s["exp_avg"] = betas[0] * s.get("exp_avg", 0) + (1 - betas[0]) * (g + inside)
+    v = s["exp_avg_sq"] = betas[1] * s.get("exp_avg_sq", 0) + (1 - betas[1]) * (g + inside) ** 2
+    return p - lr * (m / c1 / ((v / c2).sqrt() + eps) + outside)
+
+
+def sgd(
+    p, g, s, lr, momentum=0, dampening=0, weight_decay=0, nesterov=False, wd_after_momentum=False
+):
+    inside, outside = (0, weight_decay * p) if wd_after_momentum else (weight_decay * p, 0)
+    g = g + inside
+    if momentum:
+        old = s.get("momentum_buffer")
+        new = s["momentum_buffer"] = g if old is None else momentum * old + (1 - dampening) * g
+        g = g + momentum * new if nesterov else new
+    return p - lr * (g + outside)
+
+
+FORMULAS = {
+    "FusedAdagrad": adagrad,
+    "FusedAdam": adam,
+    "FusedSGD": sgd,
+    "FusedLAMB": references.lamb,
+    "FusedNovoGrad": references.novograd,
+}
+
+
+class Oracle(torch.optim.Optimizer):
+    """A formula with one count for each group, after LAMB's clipping over all groups."""
+
+    def __init__(self, name, params, **options):
+        self.formula = FORMULAS[name]
+        self.limit = options.pop("max_grad_norm", 1.0 if name == "FusedLAMB" else None)
+        options.pop("capturable", None)
+        super().__init__(params, options)
+
+    @torch.no_grad()
+    def step(self):
+        grads = [param.grad.flatten() for param in params_of(self) if param.grad is not None]
+        divisor = max(1, torch.cat(grads).norm() / self.limit) if self.limit else 1
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+            options = {key: group[key] for key in group.keys() - {"params", "step", "initial_lr"}}
+            for param in group["params"]:
+                if param.grad is not None:
+                    state = self.state[param]
+                    state["step"] = group["step"]
+                    param.copy_(self.formula(param.clone(), param.grad / divisor, state, **options))
+                    del state["step"]
+
+
+CASES = [
+    ("FusedAdagrad", {}),
+    ("FusedAdagrad", {"weight_decay": 0.1, "eps": 0.1}),
+    ("FusedAdagrad", {"weight_decay": 0.1, "adagrad_w_mode": True}),
+    ("FusedAdam", {"weight_decay": 0.1}),
+    ("FusedAdam", {"bias_correction": False, "betas": (0.5, 0.8), "eps": 0.1}),
+    ("FusedAdam", {"capturable": True}),
+    ("FusedAdam", {"weight_decay": 0.1, "adam_w_mode": False}),
+    ("FusedSGD", {"weight_decay": 0.1}),
+    ("FusedSGD", {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
+    (
+        "FusedSGD",
+        {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1, "wd_after_momentum": True},
+    ),
+    ("FusedLAMB", {}),
+    ("FusedLAMB", {"weight_decay": 0, "max_grad_norm": 1e3, "grad_averaging": False}),
+    ("FusedLAMB", {"adam_w_mode": False, "bias_correction": False, "max_grad_norm": None}),
+    ("FusedLAMB", {"weight_decay": 0, "use_nvlamb": True, "betas": (0.5, 0.8), "eps": 0.01}),
+    ("FusedNovoGrad", {"weight_decay": 0.1}),
+    ("FusedNovoGrad", {"norm_type": 0, "eps": 0.1, "grad_averaging": False}),
+    ("FusedNovoGrad", {"init_zero": True, "bias_correction": False, "betas": (0.5, 0.8)}),
+    ("FusedNovoGrad", {"reg_inside_moment": True, "weight_decay": 0.1}),
+]
+every_case = pytest.mark.parametrize(("name", "options"), CASES, ids=str)
+every_class = pytest.mark.parametrize(("name", "options"), dict(CASES).items(), ids=FORMULAS)
+LR = 1 / 64  # exact in the float32 tensor that capturable=True keeps it in
+
+
+def make(name, params, options):
+    return getattr(apex, name)(params, lr=LR, **options)
+
+
+def grouped(params):
+    return [{"params": params[:3]}, {"params": params[3:], "lr": 2 * LR}]
+
+
+def everything(optimizer):
+    counts = [copy.deepcopy(group.get("step", -1)) for group in optimizer.param_groups]
+    return {**snapshot(optimizer), "counts": counts}
+
+
+# Results
+
+
+@every_case
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_follows_the_formula_while_gradients_come_and_go(name, options, dtype, device):
+    params = make_params(device, dtype)
+    ours = make(name, grouped(params), options)
+    oracle = Oracle(name, grouped(twins(params)), lr=LR, **options)
+    for skip in [(1, 2, 3), (), (0, 5), (), ()]:
+        train(ours, oracle, skip=skip)
+        assert_matches(ours, oracle)
+
+
+@every_case
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_16_bit_steps_are_within_one_ulp(name, options, dtype, device):
+    params = make_params(device, dtype)
+    ours, oracle = make(name, params, options), Oracle(name, twins(params), lr=LR, **options)
+    for _ in range(3):
+        train(ours, oracle)
+        for param, twin in zip(params, params_of(oracle), strict=True):
+            assert_within_one_ulp(param, twin)
+            twin.data.copy_(param)
+            for key, value in oracle.state[twin].items():
+                assert_within_one_ulp(ours.state[param][key], value, key)
+                oracle.state[twin][key] = ours.state[param][key].to("cpu", torch.float64)
+
+
+@pytest.mark.parametrize("name", ["FusedAdam", "FusedAdagrad"])
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_state_of_16_bit_parameters_is_float32(name, dtype):
+    optimizer = make(name, make_params(dtype=dtype), {})
+    train(optimizer)
+    dtypes = {value.dtype for state in optimizer.state.values() for value in state.values()}
+    assert dtypes == {torch.float32}
+
+
+@every_class
+def test_gradients_are_left_alone_and_may_be_sparse(name, options, device):
+    params = make_params(device, shapes=[(6, 5)])
+    dense, sparse = make(name, params, options), make(name, clones(params), options)
+    for rows in ([1, 4], [0, 4]):
+        grad = torch.randn(6, 5).index_fill_(0, torch.tensor(rows), 0).to(device) * 10
+        params[0].grad, params_of(sparse)[0].grad = grad.clone(), grad.to_sparse(1)
+        dense.step()
+        sparse.step()
+        assert_identical(params[0].grad, grad)
+    assert_matches(sparse, dense)
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_a_scheduler_drives_each_group(capturable):
+    params = make_params()
+
+    def groups(each):
+        return [{"params": each[:3]}, {"params": each[3:]}]
+
+    ours = apex.FusedAdam(groups(params), LR, capturable=capturable)
+    oracle = Oracle("FusedAdam", groups(twins(params)), lr=LR)
+    factors = [lambda step: 0.5**step, lambda step: 1 + step]
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(each, factors) for each in (ours, oracle)]
+    for _ in range(3):
+        train(ours, oracle)
+        for scheduler in schedulers:
+            scheduler.step()
+    assert_matches(ours, oracle)
+
+
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("capturable", [False, True])
+def test_grad_scaler_skips_a_step_and_its_count(capturable, unscale, device):
+    params = make_params(device)
+    ours = apex.FusedAdam(params, LR, capturable=capturable)
+    oracle = Oracle("FusedAdam", twins(params), lr=LR)
+    scaler = torch.amp.GradScaler(device.type, init_scale=8.0)
+    for overflows in (True, False, True, False):
+        set_grads(params, params_of(oracle))
+        for param in params:
+            param.grad = scaler.scale(param.grad)
+        if overflows:
+            params[1].grad[3] = torch.inf
+        else:
+            oracle.step()
+        if unscale:
+            scaler.unscale_(ours)
+        scaler.step(ours)
+        scaler.update()
+        assert_matches(ours, oracle)
+    assert ours.param_groups[0]["step"] == 2
+
+
+@pytest.mark.gpu
+def test_capturable_adam_counts_in_a_cuda_graph():
+    params = make_params("cuda")
+    ours, oracle = (
+        apex.FusedAdam(params, LR, capturable=True),
+        Oracle("FusedAdam", twins(params), lr=LR),
+    )
+    train(ours, oracle)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        ours.step()
+    for _ in range(3):
+        graph.replay()
+        oracle.step()
+    assert_matches(ours, oracle)
+
+
+# The interface
+
+SIGNATURES = {
+    "FusedAdagrad": "lr=0.01 eps=1e-10 weight_decay=0.0 set_grad_none=True adagrad_w_mode=False",
+    "FusedAdam": "lr=0.001 bias_correction=True betas=(0.9, 0.999) eps=1e-08 adam_w_mode=True "
+    "weight_decay=0.0 amsgrad=False set_grad_none=True capturable=False master_weights=False",
+    "FusedSGD": "lr=None momentum=0 dampening=0 weight_decay=0 nesterov=False "
+    "wd_after_momentum=False materialize_master_grads=True set_grad_none=False",
+    "FusedLAMB": "lr=0.001 bias_correction=True betas=(0.9, 0.999) eps=1e-06 weight_decay=0.01 "
+    "amsgrad=False adam_w_mode=True grad_averaging=True set_grad_none=True max_grad_norm=1.0 "
+    "use_nvlamb=False",
+    "FusedNovoGrad": "lr=0.001 bias_correction=True betas=(0.9, 0.999) eps=1e-08 weight_decay=0.0 "
+    "amsgrad=False reg_inside_moment=False grad_averaging=True norm_type=2 init_zero=False "
+    "set_grad_none=True",
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_arguments_are_in_apex_order(name):
+    _, *rest = inspect.signature(getattr(apex, name)).parameters.values()
+    assert " ".join(f"{each.name}={each.default}" for each in rest) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize(
+    ("set_grad_none", "argument", "removed"),
+    [(True, None, True), (False, None, False), (True, False, False), (False, True, True)],
+)
+def test_zero_grad(name, set_grad_none, argument, removed):
+    (param,) = make_params(shapes=[(3,)])
+    set_grads([param])
+    make(name, [param], {"set_grad_none": set_grad_none}).zero_grad(set_to_none=argument)
+    assert param.grad is None if removed else param.grad.tolist() == [0, 0, 0]
+
+
+def test_closure_and_hooks_run_once():
+    (param,) = make_params(shapes=[(3,)])
+    optimizer, counts = apex.FusedAdam([param]), []
+    optimizer.register_step_post_hook(lambda opt, *_: counts.append(opt.param_groups[0]["step"]))
+    with torch.no_grad():
+        assert optimizer.step(lambda: param.sum().backward() or 7.0) == 7.0
+    assert counts == [1]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "error", "text"),
+    [
+        ("FusedAdam", {"amsgrad": True}, RuntimeError, "AMSGrad"),
+        ("FusedLAMB", {"amsgrad": True}, RuntimeError, "AMSGrad"),
+        ("FusedNovoGrad", {"amsgrad": True}, RuntimeError, "AMSGrad"),
+        ("FusedAdam", {"master_weights": True}, NotImplementedError, "master_weights"),
+        ("FusedAdam", {"betas": (0.9, 1.0)}, ValueError, "beta2"),
+        ("FusedAdagrad", {"lr": -1}, ValueError, "lr"),
+        ("FusedLAMB", {"max_grad_norm": 0}, ValueError, "max_grad_norm"),
+        ("FusedNovoGrad", {"norm_type": 1}, ValueError, "norm_type"),
+        ("FusedSGD", {}, ValueError, "needs lr"),
+        ("FusedSGD", {"lr": 1, "momentum": -1}, ValueError, "momentum"),
+        ("FusedSGD", {"lr": 1, "nesterov": True}, ValueError, "nesterov"),
+    ],
+)
+def test_bad_arguments(name, options, error, text):
+    with pytest.raises(error, match=text):
+        getattr(apex, name)(make_params(), **options)
+
+
+@every_class
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_step_that_raises_changes_nothing(name, options, steps):
+    params = make_params()
+    optimizer = make(name, grouped(params), options)
+    train(optimizer, steps=steps)
+    set_grads(params)
+    params[4].grad.data = torch.ones(2)
+    before = everything(optimizer)
+    with pytest.raises(RuntimeError, match=r"param_groups\[1\]\['params'\]\[1\].*shape"):
+        optimizer.step()
+    assert_identical(everything(optimizer), before)
