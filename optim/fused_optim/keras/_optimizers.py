@@ -1,0 +1,215 @@
+"""Each of Keras's optimizers as a rule, its options and its state. Arguments are Keras's own."""
+
+from typing import Any
+
+import keras
+import torch
+from torch import Tensor
+
+from fused_optim.keras._base import Variables
+from fused_optim.keras._fused import FusedOptimizer, Member
+from fused_optim.keras._tensors import writable
+
+serializable = keras.saving.register_keras_serializable("fused_optim")
+
+
+def _moment_options(optimizer: FusedOptimizer) -> dict[str, Any]:
+    return {"beta1": optimizer.beta_1, "beta2": optimizer.beta_2, "eps": optimizer.epsilon}
+
+
+@serializable
+class SGD(FusedOptimizer, keras.optimizers.SGD):
+    """`keras.optimizers.SGD`, fused. The learning rate is inside the momentum."""
+
+    _rule = "sgd"
+
+    def _rule_options(self) -> dict[str, Any]:
+        return {"momentum": self.momentum, "nesterov": self.nesterov, "lr_in_buffer": True}
+
+    def _slots(self) -> list[Variables]:
+        return [self.momentums] if self.momentum != 0 else []
+
+
+@serializable
+class RMSprop(FusedOptimizer, keras.optimizers.RMSprop):
+    """`keras.optimizers.RMSprop`, fused. Epsilon is inside the root, and the learning rate inside
+    the momentum."""
+
+    _rule = "rmsprop"
+
+    def _rule_options(self) -> dict[str, Any]:
+        return {
+            "alpha": self.rho,
+            "eps": self.epsilon,
+            "momentum": self.momentum,
+            "centered": self.centered,
+            "eps_inside_sqrt": True,
+            "lr_in_buffer": True,
+        }
+
+    def _slots(self) -> list[Variables]:
+        return [
+            self._velocities,
+            *([self._momentums] if self.momentum != 0 else []),
+            *([self._average_gradients] if self.centered else []),
+        ]
+
+
+@serializable
+class Adagrad(FusedOptimizer, keras.optimizers.Adagrad):
+    """`keras.optimizers.Adagrad`, fused. Epsilon is inside the root."""
+
+    _rule = "adagrad"
+
+    def _rule_options(self) -> dict[str, Any]:
+        return {"eps": self.epsilon, "eps_inside_sqrt": True}
+
+    def _slots(self) -> list[Variables]:
+        return [self._accumulators]
+
+
+@serializable
+class Adadelta(FusedOptimizer, keras.optimizers.Adadelta):
+    """`keras.optimizers.Adadelta`, fused."""
+
+    _rule = "adadelta"
+
+    def _rule_options(self) -> dict[str, Any]:
+        return {"rho": self.rho, "eps": self.epsilon}
+
+    def _slots(self) -> list[Variables]:
+        return [self._accumulated_grads, self._accumulated_delta_vars]
+
+
+@serializable
+class Adam(FusedOptimizer, keras.optimizers.Adam):
+    """`keras.optimizers.Adam`, fused. Epsilon is added to the root before its bias correction."""
+
+    _rule = "adam"
+
+    def _rule_options(self) -> dict[str, Any]:
+        return {**_moment_options(self), "amsgrad": self.amsgrad, "eps_before_correction": True}
+
+    def _slots(self) -> list[Variables]:
+        return [self._momentums, self._velocities, *([self._velocity_hats] if self.amsgrad else [])]
+
+
+@serializable
+class AdamW(Adam, keras.optimizers.AdamW):
+    """`keras.optimizers.AdamW`, fused: Adam with weight decay on by default."""
+
+
+@serializable
+class Adamax(FusedOptimizer, keras.optimizers.Adamax):
+    """`keras.optimizers.Adamax`, fused. Epsilon is outside the maximum."""
+
+    _rule = "adamax"
+
+    def _rule_options(self) -> dict[str, Any]:
+        return {**_moment_options(self), "eps_outside_max": True}
+
+    def _slots(self) -> list[Variables]:
+        return [self._m, self._u]
+
+
+@serializable
+class Nadam(FusedOptimizer, keras.optimizers.Nadam):
+    """`keras.optimizers.Nadam`, fused. The momentum warms up by `0.96 ** step`."""
+
+    _rule = "nadam"
+
+    def _rule_options(self) -> dict[str, Any]:
+        return {**_moment_options(self), "momentum_decay": 1}
+
+    def _slots(self) -> list[Variables]:
+        return [self._momentums, self._velocities]
+
+    def _rule_scalars(self, members: list[Member]) -> list[Tensor]:
+        # The rule advances a product of momenta for each tensor; Keras shares one among all.
+        product = self._u_product.value.detach()
+        wide = product.to(torch.promote_types(product.dtype, torch.float32))
+        return list(wide.repeat(len(members)).unbind())
+
+    def _finish(self, members: list[Member], scalars: list[Tensor]) -> None:
+        pairs = zip(members, scalars, strict=True)
+        self._u_product.assign(next(scalar for member, scalar in pairs if member.grad is not None))
+
+
+@serializable
+class Lion(FusedOptimizer, keras.optimizers.Lion):
+    """`keras.optimizers.Lion`, fused."""
+
+    _rule = "lion"
+
+    def _rule_options(self) -> dict[str, Any]:
+        return {"beta1": self.beta_1, "beta2": self.beta_2}
+
+    def _slots(self) -> list[Variables]:
+        return [self._momentums]
+
+
+@serializable
+class Ftrl(FusedOptimizer, keras.optimizers.Ftrl):
+    """`keras.optimizers.Ftrl`, fused."""
+
+    _rule = "ftrl"
+
+    def _rule_options(self) -> dict[str, Any]:
+        return {
+            "lr_power": self.learning_rate_power,
+            "l1": self.l1_regularization_strength,
+            "l2": self.l2_regularization_strength,
+            "l2_shrinkage": self.l2_shrinkage_regularization_strength,
+            "beta": self.beta,
+        }
+
+    def _slots(self) -> list[Variables]:
+        return [self._accumulators, self._linears]
+
+
+@serializable
+class Lamb(FusedOptimizer, keras.optimizers.Lamb):
+    """`keras.optimizers.Lamb`, fused. Weight decay comes first, outside the trust ratio."""
+
+    _rule = "lamb"
+
+    def _rule_options(self) -> dict[str, Any]:
+        always = {"bias_correction": True, "grad_averaging": True, "use_nvlamb": True}
+        return {**_moment_options(self), **always}
+
+    def _slots(self) -> list[Variables]:
+        return [self._momentums, self._velocities]
+
+
+@serializable
+class Adafactor(FusedOptimizer, keras.optimizers.Adafactor):
+    """`keras.optimizers.Adafactor`, fused. `epsilon_1` is added to every squared gradient."""
+
+    _rule = "adafactor"
+
+    def _rule_options(self) -> dict[str, Any]:
+        # `relative_step` is absent: Keras caps the rate at 1 / sqrt(step) whatever its value.
+        return {
+            "beta2_decay": self.beta_2_decay,
+            "eps_in_square": self.epsilon_1,
+            "eps2": self.epsilon_2,
+            "d": self.clip_threshold,
+        }
+
+    def _factors(self, position: int) -> list[Tensor]:
+        rows, columns = writable([self._r[position], self._c[position]])
+        return [rows.unsqueeze(-1), columns.unsqueeze(-2)]
+
+    def _rule_state(self, members: list[Member]) -> list[list[Tensor]]:
+        return [
+            self._factors(position) if variable.ndim > 1 else writable([self._v[position]])
+            for variable, position, *_ in members
+        ]
+
+    def _finish(self, members: list[Member], scalars: list[Tensor]) -> None:
+        # The rule needs only the factors, but Keras's variables include their product.
+        for variable, position, _, grad in members:
+            if grad is not None and variable.ndim > 1:
+                rows, columns = self._factors(position)
+                shares = (rows / rows.mean(-2, keepdim=True)).masked_fill_(rows == 0, 0)
+                torch.mul(shares, columns, out=writable([self._v[position]])[0])
