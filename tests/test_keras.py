@@ -1,0 +1,376 @@
+"""The Keras optimizers against Keras's own, variable by variable. Other test_keras files share this
+one's helpers."""
+
+import os
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from helpers import assert_identical, assert_within_one_ulp
+
+os.environ["KERAS_BACKEND"] = "torch"
+keras = pytest.importorskip("keras")
+
+import fused_optim.keras as fused  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
+
+SHAPES = [(5, 3, 2), (37,), (), (17, 19), (2, 1, 1)]
+# Large epsilons, so that one in the wrong place shows.
+CASES = {
+    "SGD": {},
+    "SGD-momentum": {"momentum": 0.8},
+    "SGD-nesterov": {"momentum": 0.8, "nesterov": True},
+    "RMSprop": {"rho": 0.8, "epsilon": 0.01},
+    "RMSprop-momentum": {"momentum": 0.7, "epsilon": 0.01},
+    "RMSprop-centered": {"centered": True, "epsilon": 0.01},
+    "RMSprop-both": {"centered": True, "momentum": 0.7},
+    "Adagrad": {"initial_accumulator_value": 0.3, "epsilon": 0.1},
+    "Adadelta": {"rho": 0.8, "epsilon": 0.01},
+    "Adam": {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 0.01},
+    "Adam-amsgrad": {"beta_2": 0.5, "amsgrad": True},
+    "AdamW": {},
+    "AdamW-amsgrad": {"beta_2": 0.5, "amsgrad": True},
+    "Adamax": {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 0.01},
+    "Nadam": {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 0.01},
+    "Lion": {"beta_1": 0.7, "beta_2": 0.9},
+    "Ftrl": {},
+    "Ftrl-regularized": {
+        "learning_rate_power": -0.4,
+        "l1_regularization_strength": 0.2,
+        "l2_regularization_strength": 0.3,
+        "l2_shrinkage_regularization_strength": 0.1,
+        "beta": 0.4,
+    },
+    "Lamb": {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 0.01},
+    "Adafactor": {},
+    "Adafactor-tuned": {
+        "learning_rate": 0.6,
+        "beta_2_decay": -0.5,
+        "epsilon_1": 0.01,
+        "epsilon_2": 1.0,
+        "clip_threshold": 0.7,
+        "relative_step": False,
+    },
+}
+CLASSES = [case for case in CASES if "-" not in case]
+EVERYTHING = {
+    "weight_decay": 0.3,
+    "global_clipnorm": 5.0,
+    "loss_scale_factor": 3.0,
+    "gradient_accumulation_steps": 2,
+    "use_ema": True,
+    "ema_momentum": 0.6,
+    "ema_overwrite_frequency": 3,
+}
+STAGES = {
+    "decay": {"weight_decay": 0.3},
+    "clipnorm": {"clipnorm": 3.0},
+    "global_clipnorm": {"global_clipnorm": 3.0},
+    "clipvalue": {"clipvalue": 0.5, "loss_scale_factor": 3.0},
+    "accumulation": {"gradient_accumulation_steps": 3, "clipnorm": 1.0, "loss_scale_factor": 2.0},
+    "ema": {"use_ema": True, "ema_momentum": 0.6, "ema_overwrite_frequency": 3},
+    "everything": EVERYTHING,
+}
+
+
+@pytest.fixture
+def keras_device(device):
+    with keras.device(f"{device.type}:0"):
+        yield device
+
+
+def make(module, case, **options):
+    return getattr(module, case.split("-")[0])(**{"learning_rate": 0.05, **CASES[case], **options})
+
+
+def values(variables):
+    return [variable.value.detach().clone() for variable in variables]
+
+
+class Run:
+    """An optimizer, and variables that start the same in every run."""
+
+    def __init__(self, optimizer, dtype="float32", shapes=SHAPES):
+        random = torch.Generator().manual_seed(1)
+        self.optimizer = optimizer
+        self.variables = [
+            keras.Variable(torch.randn(shape, generator=random), dtype=dtype, name=f"v{index}")
+            for index, shape in enumerate(shapes)
+        ]
+
+    def built(self):
+        self.optimizer.build(self.variables)
+        return self
+
+    def grads(self, skip=()):
+        return [
+            None if index in skip else torch.randn(variable.shape).to(variable.value)
+            for index, variable in enumerate(self.variables)
+        ]
+
+    def apply(self, grads):
+        self.optimizer.apply(grads, self.variables)
+
+    def stateless_apply(self, grads):
+        """Checks that nothing is written in place, then keeps the results."""
+        before = self.state()
+        given = values(self.optimizer.variables), values(self.variables)
+        variables, own = self.optimizer.stateless_apply(given[0], grads, given[1])
+        assert_identical(given[1] + given[0], before)
+        assert_identical(self.state(), before)
+        for variable, value in zip(self.everything(), variables + own, strict=True):
+            variable.assign(value)
+
+    def everything(self):
+        return self.variables + self.optimizer.variables
+
+    def state(self):
+        return values(self.everything())
+
+
+def pair(case, **options):
+    return Run(make(fused, case, **options)), Run(make(keras.optimizers, case, **options))
+
+
+def assert_same(ours, oracle, limit=2e-5):
+    for variable, actual, expected in zip(
+        ours.everything(), ours.state(), oracle.state(), strict=True
+    ):
+        assert_close(
+            actual,
+            expected,
+            rtol=limit,
+            atol=limit,
+            msg=lambda text, path=variable.path: f"{path}: {text}",
+        )
+
+
+def compare(ours, oracle, steps=5, skips=None, method="apply", **limits):
+    for step in range(steps):
+        grads = ours.grads((skips or {}).get(step, ()))
+        kept = [None if grad is None else grad.clone() for grad in grads]
+        getattr(ours, method)(grads)
+        assert_identical(grads, kept)
+        oracle.apply(grads)
+        assert_same(ours, oracle, **limits)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_formulas(case, keras_device):
+    compare(*pair(case))
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_arguments_and_defaults_are_those_of_keras(name):
+    ours, oracle = (getattr(module, name)(name="same") for module in (fused, keras.optimizers))
+    assert isinstance(ours, getattr(keras.optimizers, name))
+    assert ours.get_config() == oracle.get_config()
+    # Ftrl divides a difference of roots by the small default rate, which magnifies rounding.
+    compare(Run(ours), Run(oracle), steps=2, limit=2e-4 if name == "Ftrl" else 2e-5)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("case", CLASSES)
+def test_stages_with_missing_gradients(case, stage):
+    runs = pair(case, **STAGES[stage])
+    for run in runs:
+        run.optimizer.exclude_from_weight_decay(var_list=run.variables[:1], var_names=["v2"])
+    compare(*runs, steps=7, skips={0: [3], 2: [1], 3: [0, 1], 5: [1, 4]})
+
+
+@pytest.mark.parametrize("stage", ["accumulation", "everything"])
+@pytest.mark.parametrize("case", ["AdamW", "Nadam", "Adafactor"])
+def test_stages_on_each_back_end(case, stage, keras_device):
+    compare(*pair(case, **STAGES[stage]), steps=7, skips={1: [0]})
+
+
+@pytest.mark.parametrize("case", CLASSES)
+def test_stateless_apply(case):
+    ours, oracle = pair(case, **EVERYTHING)
+    compare(ours.built(), oracle, steps=6, skips={3: [0]}, method="stateless_apply")
+
+
+@pytest.mark.parametrize("case", CLASSES)
+def test_one_apply_is_one_call_of_the_op(case, monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.ops.fused_optim, "step", lambda rule, *rest: calls.append(rule))
+    run = Run(make(fused, case, **EVERYTHING))
+    run.apply(run.grads())
+    assert len(calls) == 1
+    assert_identical(values(run.variables), values(Run(None).variables))
+
+
+@pytest.mark.parametrize("accumulation", [None, 2])
+@pytest.mark.parametrize("case", ["SGD-momentum", "AdamW", "Adafactor"])
+@pytest.mark.parametrize(
+    "rate", [keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5), lambda: 0.03], ids=type
+)
+def test_schedules_and_callables(case, rate, accumulation):
+    compare(*pair(case, learning_rate=rate, gradient_accumulation_steps=accumulation))
+
+
+def test_hyperparameters_can_change_between_calls():
+    runs = pair("SGD-momentum")
+    for name, value in [
+        ("learning_rate", 0.2),
+        ("weight_decay", 0.5),
+        ("clipvalue", 0.3),
+        ("clipnorm", 4.0),
+        ("momentum", 0.0),
+    ]:
+        compare(*runs, steps=1)
+        for run in runs:
+            setattr(run.optimizer, name, value)
+    compare(*runs, steps=1)
+
+
+def test_constraints_follow_the_average():
+    runs = pair("Adam", **EVERYTHING)
+    for run in runs:
+        run.variables[0].constraint = keras.constraints.NonNeg()
+        run.variables[3].constraint = keras.constraints.MaxNorm(0.5)
+    compare(*runs, steps=7, skips={0: [0], 5: [3]})
+
+
+@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
+@pytest.mark.parametrize("case", ["Adam", "Nadam", "Adafactor"])
+def test_variables_overwritten_by_their_gradient(case, options):
+    runs = pair(case, **options)
+    for run in runs:
+        run.variables[0].overwrite_with_gradient = run.variables[1].overwrite_with_gradient = True
+    compare(*runs, steps=7, skips={1: [0], 4: [2, 3, 4]})
+
+
+def test_any_subset_of_the_variables_in_any_order():
+    runs = [run.built() for run in pair("Adam", **EVERYTHING)]
+    for chosen in ([3, 0], [1, 0, 4], [4, 3, 2, 1, 0], [2]):
+        grads = runs[0].grads()
+        for run in runs:
+            run.optimizer.apply_gradients([(grads[i], run.variables[i]) for i in chosen])
+        assert_same(*runs)
+
+
+def test_gradients_may_be_arrays_or_variables():
+    ours, oracle = pair("Adam")
+    grads = ours.grads()
+    ours.apply([grads[0].cpu().numpy(), keras.Variable(grads[1]), *grads[2:]])
+    oracle.apply(grads)
+    assert_same(ours, oracle)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+@pytest.mark.parametrize("case", ["RMSprop-momentum", "Nadam", "Adafactor-tuned"])
+def test_other_dtypes_against_float32(case, dtype):
+    ours, oracle = Run(make(fused, case), dtype), Run(make(keras.optimizers, case))
+    for variable, twin in zip(ours.variables, oracle.variables, strict=True):
+        twin.assign(variable)
+    grads = ours.grads()
+    ours.apply(grads)
+    oracle.apply([grad.float() for grad in grads])
+    for actual, expected in zip(values(ours.variables), values(oracle.variables), strict=True):
+        assert actual.dtype == getattr(torch, dtype)
+        assert_within_one_ulp(actual, expected)
+
+
+class TestLossScale:
+    @staticmethod
+    def wrapped(ours, oracle):
+        options = {"initial_scale": 4.0, "dynamic_growth_steps": 2}
+        return (
+            Run(fused.LossScaleOptimizer(ours, **options)),
+            Run(keras.optimizers.LossScaleOptimizer(oracle, **options)),
+        )
+
+    @pytest.mark.parametrize("method", ["apply", "stateless_apply"])
+    @pytest.mark.parametrize("inner", [fused, keras.optimizers], ids=["fused", "stock"])
+    def test_skips_shrinks_and_grows(self, inner, method, keras_device):
+        # With a scale factor of its own, which must not be applied as well.
+        options = {**EVERYTHING, "weight_decay": None}
+        ours, oracle = self.wrapped(
+            make(inner, "Lamb", **options), make(keras.optimizers, "Lamb", **options)
+        )
+        for run in (ours, oracle):
+            run.variables[4].overwrite_with_gradient = True
+            run.built()
+        for poison in (0, torch.inf, 0, 0, 0, torch.nan, 0, 0):
+            grads = ours.grads(skip=[2])
+            grads[3][-1, -1] += poison
+            getattr(ours, method)(grads)
+            oracle.apply(grads)
+            assert_same(ours, oracle)
+        assert int(ours.optimizer.iterations) == 3
+
+    def test_builds_itself_and_unscales_in_the_update(self):
+        run = Run(fused.LossScaleOptimizer(fused.SGD(1.0), initial_scale=8.0))
+        before, grads = values(run.variables), run.grads()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            run.apply(grads)
+        assert "aten::div" not in {event.name for event in profile.events()}
+        assert_close(values(run.variables), [a - b / 8 for a, b in zip(before, grads, strict=True)])
+
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+    def test_huge_gradients_are_finite(self, dtype, keras_device):
+        huge = torch.full((1,), torch.finfo(dtype).max, dtype=dtype, device=keras_device)
+        check = fused.LossScaleOptimizer(fused.SGD()).check_finite
+        assert check([huge.expand(100), huge, huge[:0], None])
+        assert not check([huge, huge * 2])
+
+
+class TestSubclasses:
+    @staticmethod
+    def halving(module, hook):
+        """Subclasses that halve the gradient, each in another place."""
+        methods = {
+            "update_step": lambda self, grad, *rest: module.Lamb.update_step(self, grad / 2, *rest),
+            "_clip_gradients": lambda self, grads: [grad / 2 for grad in grads],
+            "apply": lambda self, grads, trainable_variables: module.Lamb.apply(
+                self, [(grad / 2).clamp(-0.1, 0.1) for grad in grads], trainable_variables
+            ),
+        }
+        mixin = type("Mixin", (), {hook: methods[hook]})
+        return type("Halving", (mixin, module.Lamb), {})(0.05, weight_decay=0.1)
+
+    @pytest.mark.parametrize("hook", ["update_step", "_clip_gradients", "apply"])
+    def test_overridden_methods_run(self, hook):
+        compare(Run(self.halving(fused, hook)), Run(self.halving(keras.optimizers, hook)))
+        compare(*TestLossScale.wrapped(*(self.halving(m, hook) for m in (fused, keras.optimizers))))
+
+    def test_update_step_replaced_on_an_instance(self):
+        run, seen = Run(fused.Adam()), []
+        run.optimizer.update_step = lambda grad, variable, rate: seen.append(variable.name)
+        run.apply(run.grads())
+        assert seen == [variable.name for variable in run.variables]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda grads: [*grads[:3], grads[3].T, grads[4]], RuntimeError, "variable 'v3'.*shape"),
+        (lambda grads: [grads[0][0], *grads[1:]], ValueError, "variable 'v0'.*shape"),
+        (lambda grads: [*grads[:4], grads[4].int()], RuntimeError, "dtype"),
+        (lambda grads: grads[:-1], ValueError, "4 gradients for 5 variables"),
+        (lambda grads: [None] * 5, ValueError, "No gradients"),
+    ],
+    ids=["shape", "overwritten-shape", "dtype", "too-few", "none"],
+)
+def test_bad_gradients_change_nothing(spoil, error, message, scaled):
+    optimizer = make(fused, "Nadam", **EVERYTHING)
+    run = Run(fused.LossScaleOptimizer(optimizer) if scaled else optimizer)
+    run.variables[0].overwrite_with_gradient = True
+    run.apply(run.grads())
+    before = run.state()
+    with pytest.raises(error, match=message):
+        run.apply(spoil(run.grads()))
+    assert_identical(run.state(), before)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_unknown_or_missing_variables(scaled):
+    run = Run(fused.LossScaleOptimizer(fused.SGD()) if scaled else fused.SGD())
+    with pytest.raises(ValueError, match="build"):
+        run.optimizer.apply(run.grads())
+    with pytest.raises(ValueError, match="Unknown variable"):
+        run.built().optimizer.apply(run.grads(), Run(None).variables)
