@@ -274,6 +274,48 @@ def test_other_dtypes_against_float32(case, dtype):
         assert_within_one_ulp(actual, expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "grad", "expected"),
+    [
+        ("SGD", {"global_clipnorm": 1.0}, [torch.inf, 1.0], [torch.nan, 1.0]),
+        ("SGD", {"global_clipnorm": 1.0}, [1e30, 1.0], [0.99, 1.0]),
+        ("SGD", {"clipnorm": 1.0}, [1e30, 1.0], [0.99, 1.0]),
+        ("Ftrl", {"learning_rate": 0.0}, [1.0], [1.0]),
+        ("Lion", {}, [torch.nan, 1.0], [torch.nan, 0.999]),
+        ("Adafactor", {"epsilon_1": 1e-15}, [[0.0, 0.0], [0.0, 1.0]], [[1.0, 1.0], [1.0, 0.999]]),
+    ],
+)
+def test_documented_extremes(name, options, grad, expected):
+    variable = keras.Variable(keras.ops.ones_like(grad))
+    getattr(fused, name)(**options).apply([grad], [variable])
+    assert_close(variable.value.cpu(), torch.tensor(expected), equal_nan=True)
+
+
+def test_replaced_tensors_are_the_ones_updated():
+    ours, oracle = pair("Adam")
+    compare(ours, oracle, steps=1)
+    for variable in ours.everything():
+        variable._value = torch.nn.Parameter(variable.value.detach().clone(), requires_grad=False)
+    compare(ours, oracle, steps=1)
+
+
+def test_a_missing_gradient_warns_and_a_repeated_variable_is_refused():
+    run = Run(fused.SGD())
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="Gradients do not exist.*v1"):
+            run.apply(run.grads(skip=[1]))
+    with pytest.raises(RuntimeError, match=r"variable 'v0'.*once"):
+        run.optimizer.apply(run.grads()[:1] * 2, run.variables[:1] * 2)
+
+
+def test_a_device_without_kernels_gets_the_code_of_keras(monkeypatch):
+    monkeypatch.setattr(torch.ops.fused_optim, "step", None)
+    with keras.device("meta"):
+        run = Run(fused.Adam())
+        run.apply(run.grads())
+    assert len(run.optimizer.variables) == 2 + 2 * len(SHAPES)
+
+
 class TestLossScale:
     @staticmethod
     def wrapped(ours, oracle):

@@ -2,8 +2,8 @@
 
 import functools
 import re
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import keras
 import torch
@@ -12,16 +12,18 @@ from torch import Tensor
 from fused_optim._native import _C
 from fused_optim._rule import op_options, op_stages
 from fused_optim.keras._base import Optimizer, Variables
+from fused_optim.keras._layout import Layout
 from fused_optim.keras._tensors import (
     as_tensor,
     check_shape,
     dense,
     engine_takes,
+    readable,
     stored,
     writable,
 )
 
-_HAS_GRAD, _ACCUMULATING, _AVERAGED = range(3)  # the op's roles
+Launch = Callable[[list[Tensor]], None]
 
 # The methods whose work the op does. A subclass that replaces one needs Keras's own `apply`.
 _FUSED_METHODS = frozenset(
@@ -41,8 +43,16 @@ _FUSED_METHODS = frozenset(
     }
 )
 
+
 # Hyperparameters are read at every call, since callbacks change them. They seldom differ.
-_options = functools.lru_cache(op_options)
+@functools.lru_cache
+def _options(rule: str, decay: float, names: tuple[str, ...], *values: float) -> list[float]:
+    """For two groups: with weight decay, and without."""
+    options = dict(zip(names, values, strict=True))
+    decayed = op_options(rule, weight_decay=decay, decoupled_weight_decay=True, **options)
+    return decayed + op_options(rule, **options)
+
+
 _stages = functools.lru_cache(op_stages)
 
 
@@ -62,15 +72,6 @@ def _added_names(cls: type) -> frozenset[str]:
     )
 
 
-class Member(NamedTuple):
-    """A variable that takes part in a call."""
-
-    variable: keras.Variable
-    position: int  # among those that the optimizer was built on
-    role: int
-    grad: Tensor | None = None
-
-
 class FusedOptimizer(Optimizer):
     """Goes before a Keras optimizer among the bases, which keeps its arguments, variables and config.
 
@@ -78,6 +79,8 @@ class FusedOptimizer(Optimizer):
     """
 
     _rule: ClassVar[str]
+    _last_layout: Layout
+    _layout_key: object = None
     built: bool
 
     def _rule_options(self) -> dict[str, Any]:
@@ -87,17 +90,15 @@ class FusedOptimizer(Optimizer):
         """For each of the rule's arrays in use, a list with an entry for every model variable."""
         raise NotImplementedError
 
-    def _rule_state(self, members: list[Member]) -> list[list[Tensor]]:
-        """The rule's arrays, for each of these."""
-        slots = self._slots()
-        return [writable([slot[member.position] for slot in slots]) for member in members]
+    def _arrays(self, position: int) -> Variables:
+        return [slot[position] for slot in self._slots()]
 
-    def _rule_scalars(self, members: list[Member]) -> list[Tensor]:
-        """The rule's scalar for each of these, if it has one."""
+    def _scalars(self) -> Variables:
         return []
 
-    def _finish(self, members: list[Member], scalars: list[Tensor]) -> None:
-        """Brings up to date whatever Keras stores in another form than the rule does."""
+    def _launch(self, layout: Layout, state: list[Tensor], launch: Launch) -> None:
+        """A subclass converts here whatever Keras stores in another form than the rule does."""
+        launch(state)
 
     def update_step(self, gradient: Any, variable: keras.Variable, learning_rate: Any) -> None:
         """Keras's own update of one variable, for subclasses to build on."""
@@ -130,48 +131,48 @@ class FusedOptimizer(Optimizer):
             with keras.name_scope(self.name, caller=self):
                 self.build(variables)
             self.built = True
-        self._check_variables_are_known(variables)
-        if not engine_takes(map(stored, self._trainable_variables)):
+        missing = [grad is None for grad in grads]
+        layout = self._layout_for(variables, missing)
+        if layout is None:
             return False
-
-        # Not the base class's version: the op takes sparse gradients as they are.
-        grads, variables = super(Optimizer, self)._filter_empty_gradients(grads, variables)
-        trained, overwritten, new_values = [], [], []
-        for grad, variable in zip(map(as_tensor, grads), variables, strict=True):
-            if variable.overwrite_with_gradient:
-                check_shape(grad, variable, "gradient")
-                overwritten.append(variable)
-                new_values.append(dense(grad))
-            else:
-                trained.append(
-                    Member(variable, self._get_variable_index(variable), _HAS_GRAD, grad)
-                )
+        if True in missing:  # for Keras's warning, or its error if there is no gradient at all
+            super(Optimizer, self)._filter_empty_gradients(grads, variables)
+        new_values = []
+        for index, variable in layout.overwritten:
+            new_values.append(dense(as_tensor(grads[index])))
+            check_shape(new_values[-1], variable, "gradient")
 
         [calls] = writable([self._iterations])
         call = calls + 1
-        if trained:
-            self._step(trained + self._without_grads(trained), call, scale)
-        if overwritten:  # after the op, which may refuse its arguments
-            self._overwrite_variables_directly_with_gradients(new_values, overwritten)
-        if trained and self.gradient_accumulation_steps:
+        if layout.trained:
+            self._step(layout, grads, call, scale)
+        if new_values:  # after the op, which may refuse its arguments
+            targets = [variable for _, variable in layout.overwritten]
+            self._overwrite_variables_directly_with_gradients(new_values, targets)
+        if layout.trained and self.gradient_accumulation_steps:
             self._clear_other_accumulators(call)
-        for variable, *_ in trained:
+        for variable in layout.trained:
             if variable.constraint is not None:
                 variable.assign(variable.constraint(variable))
         calls.copy_(call)
         return True
 
-    def _without_grads(self, trained: list[Member]) -> list[Member]:
-        """Their averages still advance, and their accumulators are cleared with the others."""
-        if not (self.gradient_accumulation_steps or self.use_ema):
-            return []
-        role = _ACCUMULATING if self.gradient_accumulation_steps else _AVERAGED
-        present = {member.position for member in trained}
-        return [
-            Member(variable, position, role)
-            for position, variable in enumerate(self._trainable_variables)
-            if position not in present and not variable.overwrite_with_gradient
-        ]
+    def _layout_for(self, variables: Variables, missing: list[bool]) -> Layout | None:
+        """The last call's, if nothing that it depends on has changed. None if the op cannot help."""
+        key = (
+            [(id(variable), variable.overwrite_with_gradient) for variable in variables],
+            missing,
+            [*map(id, self._slots())],
+            self.gradient_accumulation_steps,
+            self.use_ema,
+        )
+        if key != self._layout_key:
+            self._check_variables_are_known(variables)
+            if not engine_takes(map(stored, self._trainable_variables)):
+                return None
+            layout = Layout(self, variables, missing, self._arrays, self._scalars())
+            self.__dict__.update(_last_layout=layout, _layout_key=key)  # past Keras's tracker
+        return self._last_layout
 
     def _clear_other_accumulators(self, call: Tensor) -> None:
         """The end of a window also clears those of variables that the op never sees."""
@@ -181,15 +182,12 @@ class FusedOptimizer(Optimizer):
             total.masked_fill_(call % self.gradient_accumulation_steps == 0, 0)
 
     def _stage_list(self) -> list[float]:
-        each, overall, value = (
-            max(float(limit or 0), 0)
-            for limit in (self.clipnorm, self.global_clipnorm, self.clipvalue)
-        )
+        each, overall = _limit(self.clipnorm), _limit(self.global_clipnorm)
         return _stages(
             max_grad_norm=each or overall,
             clip_each_tensor=each > 0,
             norm_eps=0,
-            max_grad_value=0 if each or overall else value,
+            max_grad_value=0 if each or overall else _limit(self.clipvalue),
             accumulation_steps=self.gradient_accumulation_steps or 1,
             ema_decay=float(self.ema_momentum) if self.use_ema else -1,
             ema_overwrite_every=(self.use_ema and self.ema_overwrite_frequency) or 0,
@@ -197,66 +195,46 @@ class FusedOptimizer(Optimizer):
             keep_grads=True,
         )
 
-    def _state_list(self, members: list[Member], scalars: list[Tensor]) -> list[Tensor]:
-        """The op's `state`: for each member the rule's arrays, the stages', then the rule's scalar."""
-        ruled = [member for member in members if member.role != _AVERAGED]
-        arrays, remaining_scalars = iter(self._rule_state(ruled)), iter(scalars)
-        staged = [self._accumulated_gradients] if self.gradient_accumulation_steps else []
-        staged += [self._model_variables_moving_average] if self.use_ema else []
-        state = []
-        for member in members:
-            if member.role != _AVERAGED:
-                state += next(arrays)
-            if staged:
-                state += writable([slot[member.position] for slot in staged])
-            if scalars and member.role != _AVERAGED:
-                state.append(next(remaining_scalars))
-        return state
-
-    def _step(self, members: list[Member], call: Tensor, scale: Any) -> None:
+    def _step(self, layout: Layout, grads: Sequence[Any], call: Tensor, scale: Any) -> None:
         decay = 0.0 if self.weight_decay is None else float(self.weight_decay)
-        decayed, spared = list[Member](), list[Member]()
-        for member in members:
-            (decayed if decay and self._use_weight_decay(member.variable) else spared).append(
-                member
-            )
-        members = decayed + spared
-        ruled = [member for member in members if member.role != _AVERAGED]
-        scalars = self._rule_scalars(ruled)
+        options = self._rule_options()
 
-        options = {name: float(value) for name, value in self._rule_options().items()}
-        arguments = (
-            writable([member.variable for member in members]),
-            [member.grad for member in members if member.role == _HAS_GRAD],
-            self._state_list(members, scalars),
-            _options(self._rule, weight_decay=decay, decoupled_weight_decay=True, **options)
-            + _options(self._rule, **options),
-            [_number(self.learning_rate), call] * 2,
-            _tensor_positions(self._rule),
-            [len(decayed), len(spared)],
-            [member.role for member in members],
-            self._stage_list(),
-            None if scale is None else _number(scale),
-        )
+        def launch(state: list[Tensor]) -> None:
+            torch.ops.fused_optim.step(
+                self._rule,
+                writable(layout.variables),
+                [as_tensor(grads[index]) for index in layout.grad_indices],
+                state,
+                _options(self._rule, decay, tuple(options), *map(float, options.values())),
+                [_number(self.learning_rate), call] * 2,
+                _tensor_positions(self._rule),
+                layout.group_sizes,
+                layout.roles,
+                self._stage_list(),
+                None if scale is None else _number(scale),
+            )
+
         try:
-            torch.ops.fused_optim.step(self._rule, *arguments)
+            self._launch(layout, writable(layout.state), launch)
         except RuntimeError as error:
-            error.args = (_with_names(str(error), members),)
+            error.args = (_with_names(str(error), layout.variables),)
             raise
-        self._finish(ruled, scalars)
+
+
+def _limit(value: Any) -> float:
+    """Keras ignores a clipping limit that is not positive."""
+    return max(float(value), 0) if value else 0
 
 
 def _number(value: Any) -> Tensor:
     if isinstance(value, keras.Variable):
-        value = value.value
+        return readable(value)
     if isinstance(value, Tensor):
         return value
     return torch.tensor(float(value), dtype=torch.float64, device="cpu")
 
 
-def _with_names(message: str, members: list[Member]) -> str:
+def _with_names(message: str, variables: Variables) -> str:
     return re.sub(
-        r"params\[(\d+)\]",
-        lambda match: f"variable '{members[int(match[1])].variable.path}'",
-        message,
+        r"params\[(\d+)\]", lambda match: f"variable '{variables[int(match[1])].path}'", message
     )

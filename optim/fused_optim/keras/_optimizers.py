@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fused_optim.keras._base import Variables
-from fused_optim.keras._fused import FusedOptimizer, Member
+from fused_optim.keras._fused import FusedOptimizer, Launch
+from fused_optim.keras._layout import Layout, Role
 from fused_optim.keras._tensors import writable
 
 serializable = keras.saving.register_keras_serializable("fused_optim")
@@ -124,15 +125,19 @@ class Nadam(FusedOptimizer, keras.optimizers.Nadam):
     def _slots(self) -> list[Variables]:
         return [self._momentums, self._velocities]
 
-    def _rule_scalars(self, members: list[Member]) -> list[Tensor]:
-        # The rule advances a product of momenta for each tensor; Keras shares one among all.
-        product = self._u_product.value.detach()
-        wide = product.to(torch.promote_types(product.dtype, torch.float32))
-        return list(wide.repeat(len(members)).unbind())
+    def _scalars(self) -> Variables:
+        return [self._u_product]
 
-    def _finish(self, members: list[Member], scalars: list[Tensor]) -> None:
-        pairs = zip(members, scalars, strict=True)
-        self._u_product.assign(next(scalar for member, scalar in pairs if member.grad is not None))
+    def _launch(self, layout: Layout, state: list[Tensor], launch: Launch) -> None:
+        # The rule advances a product of momenta for each tensor; Keras shares one among all.
+        members = [member for member in layout.members if member.role != Role.AVERAGED]
+        [shared] = writable([self._u_product])
+        shared = shared.detach()
+        copies = shared.to(torch.promote_types(shared.dtype, torch.float32)).repeat(len(members))
+        for member, copy in zip(members, copies.unbind(), strict=True):
+            state[member.state[-1]] = copy
+        launch(state)
+        shared.copy_(state[layout.members[layout.roles.index(Role.HAS_GRAD)].state[-1]])
 
 
 @serializable
@@ -196,20 +201,23 @@ class Adafactor(FusedOptimizer, keras.optimizers.Adafactor):
             "d": self.clip_threshold,
         }
 
-    def _factors(self, position: int) -> list[Tensor]:
-        rows, columns = writable([self._r[position], self._c[position]])
-        return [rows.unsqueeze(-1), columns.unsqueeze(-2)]
+    def _slots(self) -> list[Variables]:
+        return [self._v, self._r, self._c]
 
-    def _rule_state(self, members: list[Member]) -> list[list[Tensor]]:
-        return [
-            self._factors(position) if variable.ndim > 1 else writable([self._v[position]])
-            for variable, position, *_ in members
-        ]
+    def _arrays(self, position: int) -> Variables:
+        whole, *factors = super()._arrays(position)
+        return factors if whole.ndim > 1 else [whole]
 
-    def _finish(self, members: list[Member], scalars: list[Tensor]) -> None:
+    def _launch(self, layout: Layout, state: list[Tensor], launch: Launch) -> None:
+        updated = []
+        for variable, position, role, places in layout.members:
+            if variable.ndim > 1 and role != Role.AVERAGED:
+                rows = state[places[0]] = state[places[0]].unsqueeze(-1)
+                columns = state[places[1]] = state[places[1]].unsqueeze(-2)
+                if role == Role.HAS_GRAD:
+                    updated.append((rows, columns, self._v[position]))
+        launch(state)
         # The rule needs only the factors, but Keras's variables include their product.
-        for variable, position, _, grad in members:
-            if grad is not None and variable.ndim > 1:
-                rows, columns = self._factors(position)
-                shares = (rows / rows.mean(-2, keepdim=True)).masked_fill_(rows == 0, 0)
-                torch.mul(shares, columns, out=writable([self._v[position]])[0])
+        for rows, columns, product in updated:
+            shares = (rows / rows.mean(-2, keepdim=True)).masked_fill_(rows == 0, 0)
+            torch.mul(shares, columns, out=writable([product])[0])

@@ -14,6 +14,11 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 stored = attrgetter("_value")
 
 
+def readable(variable: keras.Variable) -> Tensor:
+    tensor: Tensor = variable.value if in_stateless_scope() else stored(variable)
+    return tensor
+
+
 def writable(variables: Iterable[keras.Variable]) -> list[Tensor]:
     """Tensors to update in place. A stateless scope's belong to its caller, so it gets copies."""
     if in_stateless_scope():
