@@ -292,7 +292,6 @@ def test_closure_and_hooks_run_once():
         ("FusedAdam", {"amsgrad": True}, RuntimeError, "AMSGrad"),
         ("FusedLAMB", {"amsgrad": True}, RuntimeError, "AMSGrad"),
         ("FusedNovoGrad", {"amsgrad": True}, RuntimeError, "AMSGrad"),
-        ("FusedAdam", {"master_weights": True}, NotImplementedError, "master_weights"),
         ("FusedAdam", {"betas": (0.9, 1.0)}, ValueError, "beta2"),
         ("FusedAdagrad", {"lr": -1}, ValueError, "lr"),
         ("FusedLAMB", {"max_grad_norm": 0}, ValueError, "max_grad_norm"),

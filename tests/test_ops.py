@@ -88,3 +88,16 @@ def test_a_step_is_one_call_of_the_op(device):
         optimizer.step()
     assert calls == [step.default]
     assert optimizer.state[params[0]]["step"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_does_not_take_a_call_for_dead_code():
+    @torch.jit.script
+    def descend(param: torch.Tensor, grad: torch.Tensor) -> None:
+        none: list[torch.Tensor] = []
+        torch.ops.fused_optim.step("sgd", [param], [grad], none, [0.5], none)
+
+    param = torch.zeros(2)
+    for _ in range(4):  # it optimises after profiling
+        descend(param, torch.ones(2))
+    assert param.tolist() == [-2, -2]

@@ -121,3 +121,10 @@ def test_defaults_of_the_rules_that_torch_lacks(name):
     ours, oracle = Case(name).ours(params), Case(name).oracle(twins(params))
     train(ours, oracle, steps=4)
     assert_matches(ours, oracle)
+
+
+def test_adafactor_without_eps_leaves_unused_rows_and_columns(device):
+    param = Parameter(torch.ones(3, 3, device=device))
+    param.grad = torch.diag(torch.tensor([1.0, 1, 0], device=device))
+    fused_optim.Adafactor([param], eps=(0, 1e-3)).step()
+    assert param[2].tolist() == param[:, 2].tolist() == [1, 1, 1]

@@ -11,6 +11,7 @@ import fused_optim
 from cases import Case, every_case, every_namesake, every_optimizer
 from fused_optim import _formats
 from fused_optim._native import _C, ISA
+from fused_optim.apex import FusedAdam
 from helpers import (
     HALVES,
     assert_identical,
@@ -343,3 +344,16 @@ def test_master_weights_after_a_cast_to_the_other_16_bit_format():
     optimizer.load_state_dict(optimizer.state_dict())
     train(optimizer, scale=0)
     assert_identical(optimizer.master_weight(params[0]), params[0].detach().float())
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_apex_adam_has_master_weights_and_saves_them(dtype, device):
+    params = make_params(device, dtype)
+    ours, exact = FusedAdam(params, master_weights=True), FusedAdam(wide := as_fp32(params))
+    train(ours, exact, steps=3)
+    checkpoint, ours = through_a_file(ours), FusedAdam(params, master_weights=True)
+    ours.load_state_dict(checkpoint)
+    train(ours, exact, steps=3)
+    assert_identical(
+        [ours.master_weight(param) for param in params], [twin.detach() for twin in wide]
+    )

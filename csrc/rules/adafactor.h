@@ -13,7 +13,7 @@ FO_RULE(adafactor, .factored = true, .zero_grad = FO_ZERO_KEEPS_PARAM, .zero_gra
 
 typedef struct {
     fo_decay decay;
-    real eps, eps_in_square, shrink, step_size;
+    real eps, least_estimate, eps_in_square, shrink, step_size;
     fo_form form;
 } adafactor_coefficients;
 
@@ -22,6 +22,8 @@ FO_INLINE void adafactor_prepare(adafactor_coefficients *c, const adafactor_opti
     c->decay = decay_by(1 - pow(at->step, o->beta2_decay));
     c->eps = o->eps1 < 0 ? at->param_epsilon : o->eps1;
     c->shrink = 1 - at->lr * o->decay;
+    /* Even without an eps, an element with no gradient must not get 0 / 0. */
+    c->least_estimate = fmax((double)c->eps * c->eps, FO_DOUBLE ? 0x1p-1022 : 0x1p-126);
     c->eps_in_square = o->eps_in_square;
     c->form = at->form;
 }
@@ -45,7 +47,7 @@ FO_INLINE vec adafactor_direction(const adafactor_coefficients *c, vec grad, ada
         s->col_var = adafactor_average(c, s->col_var, grad * grad);
         estimate = s->row_var * adafactor_column_factor(c, s->col_var, s->row_var);
     }
-    return grad / vec_sqrt(vec_at_least(estimate, c->eps * c->eps));
+    return grad / vec_sqrt(vec_at_least(estimate, c->least_estimate));
 }
 
 FO_INLINE void adafactor_measure(const adafactor_coefficients *c, vec param, vec grad,

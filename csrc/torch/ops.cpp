@@ -24,8 +24,11 @@ void pass_through(torch::Library &library) {
 } // namespace
 
 TORCH_LIBRARY(fused_optim, library) {
+    // `-> *` tells TorchScript that the tensors in a list are written, and not just the list.
+    // Without it a call is dropped as dead code.
     library.def(
-        "step(str rule, Tensor(a!)[] params, Tensor(b!)[] grads, Tensor(c!)[] state, float[] "
+        "step(str rule, Tensor(a! -> *)[] params, Tensor(b! -> *)[] grads, Tensor(c! -> *)[] "
+        "state, float[] "
         "options, "
         "Tensor[] option_tensors, int[] option_positions=[], int[] group_sizes=[], int[] roles=[], "
         "float[] stages=[], Tensor? grad_scale=None, Tensor? found_inf=None, Tensor(d!)? "

@@ -23,6 +23,7 @@ class FusedAdam(CountingOptimizer):
         set_grad_none: whether `zero_grad()` removes the gradients, or fills them with zeros.
         capturable: keep `lr` and `step` in tensors beside the parameters, as CUDA graphs need,
             and take over GradScaler's unscaling.
+        master_weights: train 16-bit parameters in exact fp32, as the main classes do.
     """
 
     _modes = ("adam_w_mode",)
@@ -43,14 +44,13 @@ class FusedAdam(CountingOptimizer):
         master_weights: bool = False,
     ) -> None:
         refuse_amsgrad(self, amsgrad)
-        if master_weights:
-            raise NotImplementedError("FusedAdam does not support master_weights=True")
         self.adam_w_mode = int(adam_w_mode)
         self.capturable = self._step_supports_amp_scaling = capturable
         defaults = dict(
             lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay
         )
         super().__init__(params, defaults, set_grad_none)
+        self._set_options({"master_weights": bool(master_weights)})
 
     @staticmethod
     def _make_rule(adam_w_mode: bool) -> Rule:
@@ -62,7 +62,11 @@ class FusedAdam(CountingOptimizer):
         return counted_rule("adam", BETAS | sources)
 
     def _array_dtype(self, key: str, group: Group, param: Tensor) -> torch.dtype:
-        return at_least_float32(param)
+        return (
+            super()._array_dtype(key, group, param)
+            if key == "master_weight"
+            else at_least_float32(param)
+        )
 
     def _count(self, group: Group, steps: int) -> int | Tensor:
         if not self.capturable:

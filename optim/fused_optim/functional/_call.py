@@ -124,9 +124,6 @@ def run(
             state[places[index]] = copy
         borrowed.append((originals, copies))
 
-    # TorchScript takes a write to a list for no write to its tensors, and would drop the call as
-    # dead code. This is always None, but to the compiler it may be any tensor, and is written.
-    any_tensor = params[0] if len(params) < 0 else None
     torch.ops.fused_optim.step(
         rule,
         params,
@@ -137,7 +134,6 @@ def run(
         positions,
         grad_scale=grad_scale,
         found_inf=found_inf,
-        grad_norm=any_tensor,
     )
     for originals, copies in borrowed:
         for index, value in enumerate(copies.cpu().unbind()):

@@ -1,3 +1,4 @@
+import torch
 from torch import Tensor
 
 from fused_optim.functional._base import (
@@ -89,7 +90,11 @@ class FunctionalRMSprop(FunctionalOptimizer):
             arrays["momentum_buffer"] = 0.0
         if self.centered:
             arrays["grad_avg"] = 0.0
-        return counted_state(param, arrays)
+        state = counted_state(param, arrays)
+        if self.centered:  # in 16 bits, their difference would be noise
+            for key in ["square_avg", "grad_avg"]:
+                state[key] = state[key].to(torch.promote_types(param.dtype, torch.float32))
+        return state
 
     def _update(
         self, params: list[Tensor], grads: list[Tensor], states: list[dict[str, Tensor]]
