@@ -4,9 +4,11 @@ import json
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -144,23 +146,42 @@ def cuda_objects(build: Build, nvcc: str, architectures: list[str]) -> list[str]
     return [*kernels, build.compile(command, "csrc/cuda/tables.cu")]
 
 
+@dataclass
+class Torch:
+    root: Path
+    version: str
+    has_cuda: bool
+
+
+def find_torch() -> Torch | None:
+    """The torch that this Python imports, or else the one that pip's build isolation hides."""
+    probe = "import importlib.util as u; print(getattr(u.find_spec('torch'), 'origin', '') or '')"
+    # pip isolates a build through PYTHONPATH and PYTHONNOUSERSITE, which -E ignores.
+    for flags in (["-P"], ["-P", "-E"]):
+        printed = subprocess.check_output([sys.executable, *flags, "-c", probe], text=True)
+        if origin := printed.splitlines()[-1]:
+            root = Path(origin).parent
+            about = runpy.run_path(str(root / "version.py"))
+            return Torch(root, about["__version__"], about["cuda"] is not None)
+    return None
+
+
 def build_extension(folder: Path) -> Path:
     """Builds fused_optim._C for the running Python and its torch."""
-    import torch
-
+    if (torch := find_torch()) is None:
+        raise SystemExit("fused_optim is compiled against torch: install torch first.")
     common = ["-fvisibility=hidden", *shlex.split(os.environ.get("CFLAGS", ""))]
     if platform.machine() == "x86_64":
         common.append("-mstringop-strategy=libcall")  # `rep stos` is slow on table-sized structs
     build = Build(folder, c_flags=common)
-    torch_root = Path(torch.__file__).parent
     headers = [
-        torch_root / "include",
-        torch_root / "include/torch/csrc/api/include",
+        torch.root / "include",
+        torch.root / "include/torch/csrc/api/include",
         sysconfig.get_path("include"),
     ]
-    libraries = [f"-L{torch_root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl"]
+    libraries = [f"-L{torch.root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl"]
     objects, flags, architectures = [], [], []
-    if (nvcc := find_nvcc()) and torch.version.cuda:
+    if (nvcc := find_nvcc()) and torch.has_cuda:
         toolkit, architectures = _toolkit_folder(nvcc), cuda_architectures(nvcc)
         objects += [*cuda_objects(build, nvcc, architectures), build.c("csrc/cuda/planner.c")]
         headers.append(toolkit / "include")
@@ -179,7 +200,7 @@ def build_extension(folder: Path) -> Path:
     flags += ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", *WARNINGS, *INCLUDES]
     flags += [f"-isystem{header}" for header in headers]
     # Ninja does not follow system headers, so the version in the command is what rebuilds the glue.
-    flags.append(f'-DFO_TORCH_VERSION="{torch.__version__}"')
+    flags.append(f'-DFO_TORCH_VERSION="{torch.version}"')
     extra = {
         # at::parallel_for is inline. The OpenMP runtime is not linked: torch's own must serve.
         "devices.cpp": ["-fopenmp"],
@@ -190,6 +211,8 @@ def build_extension(folder: Path) -> Path:
             build.compile([*cxx, *flags, *extra.get(source.name, [])], f"csrc/torch/{source.name}")
         )
     objects += core_objects(build) + cpu_objects(build)
-    library = build.link([*cxx, "-shared"], "_C.so", objects, *libraries)
+    # fused_optim._native reads this name before it loads the library.
+    soname = f"-Wl,-soname,fused_optim-for-torch-{torch.version}"
+    library = build.link([*cxx, "-shared", soname], "_C.so", objects, *libraries)
     build.run()
     return library

@@ -37,8 +37,8 @@ const fo_backend *backend_for(c10::Device device) {
 #else
     TORCH_CHECK(
         false, "fused_optim was built without CUDA, but a parameter is on ", device,
-        ". Put the CUDA Toolkit's nvcc on PATH (or set CUDA_HOME), and rebuild from the source "
-        "folder with: pip install --no-build-isolation --force-reinstall --no-deps .");
+        ". Put the CUDA Toolkit's nvcc on PATH (or set CUDA_HOME), and rebuild with the "
+        "command that `python -m fused_optim` prints.");
 #endif
 }
 
