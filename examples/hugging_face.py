@@ -26,7 +26,7 @@ def main() -> None:
                 logging_steps=5,
                 disable_tqdm=True,
             ),
-            train_dataset=torch.utils.data.StackDataset(input_ids=rows, labels=rows),
+            train_dataset=[{"input_ids": row, "labels": row} for row in rows],
             optimizer_cls_and_kwargs=(fused_optim.AdamW, {"lr": 2e-2, "max_grad_norm": 1.0}),
         ).train()
 

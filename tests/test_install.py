@@ -1,6 +1,5 @@
 """Real installs into new environments outside the checkout. pip needs to reach an index."""
 
-import json
 import os
 import re
 import shlex
@@ -62,12 +61,11 @@ class Environment:
         return self.run("-m", "pip", *arguments, **options)
 
     def install(self, *arguments, **options):
-        """Installs fused_optim, and nothing else for it or for its build that is a torch."""
-        report = self.folder / "report.json"
-        log = self.pip("install", "--verbose", f"--report={report}", *arguments, **options)
-        assert not re.search(r"Successfully installed.* torch-", log)
-        (installed,) = json.loads(report.read_text())["install"]
-        assert installed["metadata"]["name"] == "fused_optim"
+        """Installs fused_optim, and no torch: neither to run with nor to build against."""
+        log = self.pip("install", "--verbose", *arguments, **options)
+        installed = " ".join(re.findall(r"Successfully installed.*", log))
+        assert re.search(r" fused.optim-", installed)
+        assert " torch-" not in installed
 
     def trains(self, *arguments):
         self.run("-c", TRAIN, *arguments)

@@ -35,10 +35,9 @@ const fo_backend *backend_for(c10::Device device) {
 #ifdef FO_WITH_CUDA
     return &fo_cuda_backend;
 #else
-    TORCH_CHECK(
-        false, "fused_optim was built without CUDA, but a parameter is on ", device,
-        ". Put the CUDA Toolkit's nvcc on PATH (or set CUDA_HOME), and rebuild with the "
-        "command that `python -m fused_optim` prints.");
+    TORCH_CHECK(false, "fused_optim was built without CUDA, but a parameter is on ", device,
+                ". Put the CUDA Toolkit's nvcc on PATH (or set CUDA_HOME), and rebuild with the "
+                "command that `python -m fused_optim` prints.");
 #endif
 }
 
