@@ -40,7 +40,7 @@ class Case:
         """Torch's for-loop code, or a formula where torch has none."""
         if not self.has_namesake:
             return references.Reference(self.name, params, **(self.options | more))
-        cls = references.Adafactor if self.name == "Adafactor" else getattr(torch.optim, self.name)
+        cls = getattr(references, self.name, getattr(torch.optim, self.name))
         loop = {"foreach": False} if "foreach" in inspect.signature(cls).parameters else {}
         return cls(params, **(self.options | more | loop))
 

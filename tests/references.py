@@ -144,3 +144,13 @@ class Reference(torch.optim.Optimizer):
                         torch.view_as_real(x) if x.is_complex() else x for x in (param, param.grad)
                     )
                     p.copy_(self.formula(p.clone(), sign * g, state, **options))
+
+
+class Adagrad(torch.optim.Adagrad):
+    """Torch's own, which in 2.11 makes state only in its constructor."""
+
+    def step(self):
+        for param in (p for group in self.param_groups for p in group["params"]):
+            if param.grad is not None and not self.state[param]:
+                self.state[param] = torch.optim.Adagrad([param], **self.defaults).state[param]
+        super().step()

@@ -68,8 +68,8 @@ static void run_all_rows(chunk_run *run, const coefficients *c, const fo_sparse 
         if (touched || pass_runs(run->pass, &untouched))
             run_tiles(run, touched ? c : &untouched, (piece){begin, stop, entry});
         begin = stop;
-        while (touched && ++entry < sparse->count && repeats_row(sparse, entry)) {
-        }
+        if (touched) entry++;
+        while (entry < sparse->count && repeats_row(sparse, entry)) entry++;
     }
 }
 

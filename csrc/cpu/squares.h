@@ -24,6 +24,7 @@ static void square_tile(const fo_plan *plan, const coefficients *c, const fo_ten
     }
 }
 
+// NOLINTBEGIN(clang-analyzer-*): it cannot follow that square_tile has filled `squares`
 /* Adds `count` squares to as many columns, and gives their sum. */
 FO_INLINE real add_run(real *columns, const real *squares, int64_t count) {
     vec_sums sums = vec_sums_zero();
@@ -43,6 +44,8 @@ FO_INLINE real add_run(real *columns, const real *squares, int64_t count) {
     }
     return sum;
 }
+
+// NOLINTEND(clang-analyzer-*)
 
 static void sum_band(const fo_plan *plan, const coefficients *c, const fo_tensor *tensor,
                      const fo_matrices *m, int64_t item) {

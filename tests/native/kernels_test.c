@@ -58,7 +58,8 @@ static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format) 
     free(job.host_memory);
 
     uint64_t hash = 0;
-    for (size_t i = 0; i < sizeof arrays; i++)
+    const size_t bytes = sizeof arrays;
+    for (size_t i = 0; i < bytes; i++)
         hash = hash * 1099511628211U + ((const unsigned char *)arrays)[i];
     return hash;
 }
