@@ -1,11 +1,18 @@
 """The collectives of a step on DTensors. The native code imports this when it meets one."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
+
+
+# If gloo's thread were the last to hold a collective's tensors, it would need the interpreter to free
+# them. After a script's last step that is shutting down, and the process would abort.
+_last_gather: list[Any] = []
 
 
 def local_like(tensor: DTensor, param: DTensor, is_gradient: bool) -> Tensor:
@@ -51,7 +58,8 @@ class Shards:
         """Gathered, and then added in the order of the ranks, so that all get the same bits."""
         for group in list(self._groups)[split]:
             parts = sums.new_empty(group.size(), *sums.shape)
-            dist.all_gather(list(parts), sums, group)
+            _last_gather[:] = [dist.all_gather(list(parts), sums, group, async_op=True)]
+            _last_gather[0].wait()
             sums.copy_(torch.cat([parts[..., :-1].sum(0), parts[..., -1:].amax(0)], 1))
 
     def gather(self, index: int, shard: Tensor) -> Tensor:
