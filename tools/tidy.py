@@ -20,7 +20,9 @@ def commands() -> list[tuple[str, list[str]]]:
     found = []
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         flags = entry["arguments"][1 : entry["arguments"].index("-MMD")]
-        layouts_add_nothing = {"-DFO_LAYOUT=f32", "-DFO_LAYOUT=bf16"} & set(flags)
+        layouts_add_nothing = {"-DFO_LAYOUT=f32", "-DFO_LAYOUT=bf16", "-DFO_LAYOUT=f16"} & set(
+            flags
+        )
         if not entry["file"].endswith(".cu") and not layouts_add_nothing:
             found.append(
                 (

@@ -110,10 +110,12 @@ static int layout_of(const fo_job *job, const fo_tensor *tensor) {
                         stages->max_grad_value != 0 || tensor->arrays >= FO_BIT(FO_ACCUMULATOR);
     /* A CPU expands int8 state outside its kernels. */
     if (tensor->sparse || (tensor->compact && job->backend->upload)) return FO_LAYOUT_mixed;
-    if (staged || format == FO_F16 || !tensor->data[FO_GRAD]) return FO_LAYOUT_mixed;
+    if (staged || !tensor->data[FO_GRAD]) return FO_LAYOUT_mixed;
     for (int array = FO_GRAD; array < FO_ACCUMULATOR; array++)
-        if (tensor->data[array] && tensor->format[array] != format) return FO_LAYOUT_mixed;
-    if (format == FO_F32) return FO_LAYOUT_f32;
+        if (tensor->data[array] &&
+            tensor->format[array] != (format == FO_F16 && array >= FO_STATE ? FO_F32 : format))
+            return FO_LAYOUT_mixed;
+    if (format != FO_BF16) return format == FO_F32 ? FO_LAYOUT_f32 : FO_LAYOUT_f16;
     return tensor->data[FO_ROW_MEANS] ? FO_LAYOUT_mixed : FO_LAYOUT_bf16; /* factors are fp32 */
 }
 

@@ -74,6 +74,7 @@ FO_INLINE bool pass_writes(fo_pass pass, const coefficients *c, int array) {
 FO_INLINE int format_of(const uint8_t *formats, int array) {
     if (FO_THIS_LAYOUT == FO_LAYOUT_mixed) return formats[array];
     if (FO_THIS_LAYOUT == FO_LAYOUT_bf16) return FO_BF16;
+    if (FO_THIS_LAYOUT == FO_LAYOUT_f16 && array < FO_STATE) return FO_F16;
     return FO_DOUBLE ? FO_F64 : FO_F32;
 }
 
@@ -91,51 +92,80 @@ FO_INLINE vec_halves encode_array(int rule, const coefficients *c, int array, in
 }
 #endif
 
-/* The gradient as the rule sees it. Leaves the gradient and accumulator as they are to be stored.
- */
-FO_INLINE vec staged_gradient(const coefficients *c, vec *values) {
-    vec grad = values[FO_GRAD];
-    if (!FO_PLAIN) {
-        grad = values[FO_GRAD] = grad * c->unscale;
-        if (c->reads & FO_BIT(FO_ACCUMULATOR)) grad += values[FO_ACCUMULATOR];
-        values[FO_ACCUMULATOR] = c->actions & FO_KEEP_SUM ? grad : vec_splat(0);
+/* The functions below take a bundle: `count` sets of one vec for each array, where `count` is a
+ * constant. Each stage runs over the whole bundle, so that its branch is taken once. */
+#define FO_EACH(i, count) \
+    FO_UNROLL             \
+    for (int i = 0; i < (count); i++)
+enum { FO_LARGEST_BUNDLE = 4 };
+
+/* The gradients as the rule sees them. Leaves gradient and accumulator as they are to be stored. */
+FO_INLINE void stage_gradients(const coefficients *c, vec (*values)[FO_ARRAYS], int count,
+                               vec *grads) {
+    FO_EACH (i, count) grads[i] = values[i][FO_GRAD] *= FO_PLAIN ? 1 : c->unscale;
+    if (!FO_PLAIN && ((c->reads | c->writes) & FO_BIT(FO_ACCUMULATOR))) {
+        FO_EACH (i, count) {
+            grads[i] += values[i][FO_ACCUMULATOR];
+            values[i][FO_ACCUMULATOR] = c->actions & FO_KEEP_SUM ? grads[i] : vec_splat(0);
+        }
     }
-    grad *= c->scale;
-    if (!FO_PLAIN && c->limit != 0) grad = vec_clamp(grad, -c->limit, c->limit);
-    return c->actions & FO_ADD_L2 ? grad + c->l2 * values[FO_PARAM] : grad;
+    FO_EACH (i, count) grads[i] *= c->scale;
+    if (!FO_PLAIN && c->limit != 0) {
+        FO_EACH (i, count) grads[i] = vec_clamp(grads[i], -c->limit, c->limit);
+    }
+    if (c->actions & FO_ADD_L2) {
+        FO_EACH (i, count) grads[i] += c->l2 * values[i][FO_PARAM];
+    }
 }
 
-FO_INLINE void advance_average(const coefficients *c, int param_format, vec *values) {
-    const bool exact = (c->reads & FO_BIT(FO_MASTER)) || (c->actions & FO_ROUND_STOCHASTICALLY);
-    const vec param = exact ? values[FO_PARAM] : round_to_format(param_format, values[FO_PARAM]);
-    const vec average = values[FO_AVERAGE];
-    values[FO_AVERAGE] =
-        c->average_gain == 1 ? param : average + c->average_gain * (param - average);
-    if (c->actions & FO_OVERWRITE) values[FO_PARAM] = values[FO_AVERAGE];
-}
-
-/* `values` holds one vec for each array. */
-FO_INLINE void run_pipeline(fo_pass pass, const coefficients *c, int param_format, vec *values,
-                            vec_sums *sums) {
-#if !FO_DOUBLE
-    if (pass_reads(pass, c, FO_MASTER))
-        values[FO_PARAM] = join_master(param_format, values[FO_PARAM], values[FO_MASTER]);
-#endif
-    const vec grad = staged_gradient(c, values);
+FO_INLINE void apply_rule(fo_pass pass, const coefficients *c, vec *values, vec grad,
+                          vec_sums *sums) {
     rule_state state;
-    FO_UNROLL
-    for (int i = 0; i < FO_MAX_STATES; i++) state.array[i] = values[FO_STATE + i];
-    if (pass.measuring) {
-        rule_measure(pass.rule, &c->rule, values[FO_PARAM] * c->shrink, grad, &state, sums);
-    } else if (FO_PLAIN || (c->actions & FO_APPLY_RULE)) {
-        values[FO_PARAM] *= c->shrink;
-        rule_update(pass.rule, &c->rule, &values[FO_PARAM], grad, &state);
+    FO_EACH (i, FO_MAX_STATES) state.array[i] = values[FO_STATE + i];
+    vec param = values[FO_PARAM] * c->shrink;
+    if (pass.measuring) rule_measure(pass.rule, &c->rule, param, grad, &state, sums);
+    else rule_update(pass.rule, &c->rule, &param, grad, &state);
+    values[FO_PARAM] = param;
+    FO_EACH (i, FO_MAX_STATES) values[FO_STATE + i] = state.array[i];
+}
+
+FO_INLINE void advance_averages(const coefficients *c, int param_format, vec (*values)[FO_ARRAYS],
+                                int count) {
+    /* It follows the weight as it will be stored, unless that is chosen at random. */
+    const bool exact = (c->reads & FO_BIT(FO_MASTER)) || (c->actions & FO_ROUND_STOCHASTICALLY);
+    if (!exact && !FO_DOUBLE && param_format != FO_F32) {
+        FO_EACH (i, count) values[i][FO_PARAM] = round_to_format(param_format, values[i][FO_PARAM]);
     }
-    FO_UNROLL
-    for (int i = 0; i < FO_MAX_STATES; i++) values[FO_STATE + i] = state.array[i];
-    if (pass_writes(pass, c, FO_AVERAGE)) advance_average(c, param_format, values);
+    if (c->average_gain == 1) {
+        FO_EACH (i, count) values[i][FO_AVERAGE] = values[i][FO_PARAM];
+    } else {
+        FO_EACH (i, count)
+            values[i][FO_AVERAGE] +=
+                c->average_gain * (values[i][FO_PARAM] - values[i][FO_AVERAGE]);
+    }
+    if (c->actions & FO_OVERWRITE) {
+        FO_EACH (i, count) values[i][FO_PARAM] = values[i][FO_AVERAGE];
+    }
+}
+
+FO_INLINE void run_pipeline(fo_pass pass, const coefficients *c, int param_format,
+                            vec (*values)[FO_ARRAYS], int count, vec_sums *sums) {
 #if !FO_DOUBLE
-    if (pass_writes(pass, c, FO_MASTER))
-        split_master(param_format, &values[FO_PARAM], &values[FO_MASTER]);
+    if (pass_reads(pass, c, FO_MASTER)) {
+        FO_EACH (i, count)
+            values[i][FO_PARAM] =
+                join_master(param_format, values[i][FO_PARAM], values[i][FO_MASTER]);
+    }
+#endif
+    vec grads[FO_LARGEST_BUNDLE];
+    stage_gradients(c, values, count, grads);
+    if (pass.measuring || FO_PLAIN || (c->actions & FO_APPLY_RULE)) {
+        FO_EACH (i, count) apply_rule(pass, c, values[i], grads[i], sums);
+    }
+    if (pass_writes(pass, c, FO_AVERAGE)) advance_averages(c, param_format, values, count);
+#if !FO_DOUBLE
+    if (pass_writes(pass, c, FO_MASTER)) {
+        FO_EACH (i, count) split_master(param_format, &values[i][FO_PARAM], &values[i][FO_MASTER]);
+    }
 #endif
 }

@@ -36,9 +36,9 @@ FO_INLINE void write_lanes(char *to, const void *value, size_t size, int lanes) 
     }
 }
 
-/* Where formats are told apart at run time, the branches that do it cost more than the arithmetic.
- * So each of them serves several vecs. */
-enum { BUNDLE = FO_THIS_LAYOUT == FO_LAYOUT_mixed ? 4 : 1 };
+/* With 16-bit arrays, the branches for formats and options cost more than memory does. So each of
+ * them serves several vecs. */
+enum { BUNDLE = FO_THIS_LAYOUT == FO_LAYOUT_f32 || FO_DOUBLE ? 1 : 4 };
 
 /* What one turn of a loop handles: whole vecs, or the first lanes of one. */
 typedef struct {
@@ -131,9 +131,7 @@ FO_INLINE void run_lanes(fo_pass pass, const coefficients *c, const uint8_t *for
                          const fo_span *span, cursor at, stride by, vec_sums *sums) {
     vec values[BUNDLE][FO_ARRAYS];
     load_lanes(pass, c, formats, span, at.offset, by, values);
-    FO_UNROLL
-    for (int i = 0; i < by.vecs; i++)
-        run_pipeline(pass, c, format_of(formats, FO_PARAM), values[i], sums);
+    run_pipeline(pass, c, format_of(formats, FO_PARAM), values, by.vecs, sums);
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
         if (pass_writes(pass, c, array))

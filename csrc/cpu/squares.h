@@ -19,7 +19,9 @@ static void square_tile(const fo_plan *plan, const coefficients *c, const fo_ten
         else
             load_lanes(pass, &local, tensor->format, &span, offset,
                        (stride){1, (int)(span.count - offset)}, values);
-        const vec grad = staged_gradient(&local, values[0]), square = grad * grad;
+        vec square;
+        stage_gradients(&local, values, 1, &square);
+        square *= square;
         memcpy(squares + offset, &square, sizeof square);
     }
 }

@@ -7,7 +7,7 @@ namespace FO_JOIN(fo, FO_LAYOUT) {
 
 /* Caps registers at 96 or 168 a thread, so that an SM has at least 40 KB of Adam's loads in flight.
  */
-constexpr int RESIDENT_BLOCKS = FO_PLAIN ? 5 : 3;
+constexpr int RESIDENT_BLOCKS = MOST_PACKETS == 1 && FO_PLAIN ? 5 : 3;
 
 template <int rule, bool measuring>
 __global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_BLOCKS) void chunk_kernel(

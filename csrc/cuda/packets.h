@@ -6,7 +6,9 @@
 
 /* Elements that a thread handles at once: one packet of the narrowest format in the layout. */
 enum { WIDTH = FO_DOUBLE ? 2 : FO_THIS_LAYOUT == FO_LAYOUT_f32 ? 4 : 8 };
-enum { MOST_PACKETS = FO_THIS_LAYOUT == FO_LAYOUT_mixed ? 2 : 1 };
+enum {
+    MOST_PACKETS = FO_THIS_LAYOUT == FO_LAYOUT_mixed || FO_THIS_LAYOUT == FO_LAYOUT_f16 ? 2 : 1
+};
 
 /* WIDTH elements of one array, as stored. Every index is a constant, so it lives in registers. */
 typedef struct {

@@ -17,7 +17,8 @@ FO_INLINE real sum_line(const fo_plan *plan, const coefficients *c, const fo_ten
     for (int64_t i = 0; i < count; i++) {
         vec values[FO_ARRAYS];
         load_elements(pass, c, plan, tensor, index + i * step, offsets, values);
-        const vec grad = staged_gradient(c, values);
+        vec grad;
+        stage_gradients(c, &values, 1, &grad);
         sum += grad * grad;
         FO_UNROLL
         for (int array = 0; array < FO_ARRAYS; array++) offsets[array] += along->stride[array];

@@ -32,7 +32,7 @@ FO_INLINE void run_bundles(fo_pass pass, const coefficients *c, const fo_tensor 
         vec values[FO_ARRAYS];
         FO_UNROLL
         for (int array = 0; array < FO_ARRAYS; array++) values[array] = lanes[array][lane];
-        run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), values, sums);
+        run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), &values, 1, sums);
         FO_UNROLL
         for (int array = 0; array < FO_ARRAYS; array++) lanes[array][lane] = values[array];
     }
@@ -69,7 +69,7 @@ FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *p
         if (is_compact(pass, tensor, array))
             values[array] = vec_from_bf16((vec_halves)blocks[array].word[0]);
 #endif
-    run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), values, sums);
+    run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), &values, 1, sums);
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++) {
 #if !FO_DOUBLE

@@ -9,7 +9,6 @@ from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-
 # If gloo's thread were the last to hold a collective's tensors, it would need the interpreter to free
 # them. After a script's last step that is shutting down, and the process would abort.
 _last_gather: list[Any] = []
