@@ -42,7 +42,9 @@ def test_gradient_forms(case, form, dtype, device):
             twin.grad = param.grad.to_dense().resolve_neg().contiguous().clone()
         ours.step()
         expected.step()
-    assert_identical(snapshot(ours), snapshot(expected))
+    # A GPU deals out the terms of a sum differently when the gradient is sparse.
+    same = torch.testing.assert_close if form == "sparse" and case.takes_sums else assert_identical
+    same(snapshot(ours), snapshot(expected))
 
 
 @every_optimizer
