@@ -28,5 +28,10 @@ for step in range(101):
     torch.autograd.backward(loss)
     optimizer.step()
     if step % 20 == 0 and dist.get_rank() == 0:
-        print(f"step {step:3}  loss {loss.item():.3f}  gradient norm {optimizer.grad_norm:.3f}")
+        norm = optimizer.grad_norm
+        print(f"step {step:3}  loss {loss.item():.3f}  gradient norm {norm:.3f}", flush=True)
 dist.destroy_process_group()
+if device == "cpu":
+    # With any optimizer, gloo's threads outlive that call under FSDP2. One that frees a tensor
+    # while Python shuts down aborts the process.
+    os._exit(0)
