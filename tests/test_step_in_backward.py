@@ -117,11 +117,12 @@ def test_refuses_a_scaled_loss_after_a_freeze():
         gc.unfreeze()
 
 
-def test_refuses_reentrant_checkpointing():
-    layer = nn.Linear(3, 3)
+def test_refuses_reentrant_checkpointing(device):
+    layer = nn.Linear(3, 3, device=device)
 
     def backward(reentrant):
-        once = checkpoint(layer, torch.ones(3, requires_grad=True), use_reentrant=reentrant)
+        inputs = torch.ones(3, device=device, requires_grad=True)
+        once = checkpoint(layer, inputs, use_reentrant=reentrant)
         checkpoint(layer, once, use_reentrant=reentrant).sum().backward()
 
     optimizer = fused_optim.AdamW(layer.parameters())

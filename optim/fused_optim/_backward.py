@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import traceback
 from types import SimpleNamespace, TracebackType
 from typing import Any, Self
@@ -72,9 +73,11 @@ class BackwardHandle:
             self._checked = True
         group = optimizer.param_groups[group_index]  # loading a checkpoint replaces it
         _check_options(group)
-        if any(frame.f_code is _CUSTOM_BACKWARD for frame, _ in traceback.walk_stack(None)):
+        frames = traceback.walk_stack(inspect.currentframe())
+        if any(frame.f_code is _CUSTOM_BACKWARD for frame, _ in frames):
             raise _refuse(
-                "in a nested backward pass, where a gradient may be only a part of the whole. Checkpoint with use_reentrant=False"
+                "in a nested backward pass, where a gradient may be only a part of the whole. "
+                "Checkpoint with use_reentrant=False"
             )
         alone = {**group, "params": [param], "param_names": ()}
         try:
