@@ -1,4 +1,4 @@
-"""python -m benchmarks.housekeeping: everything around AdamW's steady-state step, and its scaling."""
+"""python -m benchmarks.housekeeping: all that surrounds AdamW's steady step, and its scaling."""
 
 from types import ModuleType
 

@@ -9,6 +9,7 @@ import torch
 
 import fused_optim
 from cases import every_namesake, every_optimizer
+from fused_optim import _state
 from helpers import (
     HALVES,
     assert_identical,
@@ -195,3 +196,95 @@ def test_load_hooks_see_plain_tensors_and_may_change_them():
     )
     optimizer.load_state_dict(optimizer.state_dict())
     assert seen == [4]
+
+
+def test_rmsprop_checkpoint_from_before_centered():
+    optimizer = fused_optim.RMSprop(make_params())
+    train(optimizer)
+    checkpoint = through_a_file(optimizer)
+    del checkpoint["param_groups"][0]["centered"]
+    optimizer.load_state_dict(checkpoint)
+    assert optimizer.param_groups[0]["centered"] is False
+
+
+def storages(states):
+    return [state["step"].untyped_storage().data_ptr() for state in states.values()]
+
+
+@pytest.mark.parametrize("shares_a_count", [False, True])
+def test_loaded_counters_are_their_own(shares_a_count, device):
+    source, optimizer = (fused_optim.Adam(make_params(device)) for _ in range(2))
+    train(source, steps=2)
+    checkpoint = source.state_dict()
+    if shares_a_count:
+        count = torch.tensor(2.0)
+        for state in checkpoint["state"].values():
+            state["step"] = count
+    before = {key: dict(state) for key, state in checkpoint["state"].items()}
+    optimizer.load_state_dict(checkpoint)
+    own = set(storages(optimizer.state)) - set(storages(checkpoint["state"]))
+    assert len(own) == len(params_of(optimizer))
+    assert all(state["step"].device == device for state in optimizer.state.values())
+    train(optimizer)
+    assert [state["step"].item() for state in optimizer.state.values()] == [3] * len(own)
+    assert checkpoint["state"].keys() == before.keys()
+    for key, state in checkpoint["state"].items():
+        assert all(state[name] is value for name, value in before[key].items())
+        assert state["step"] == 2
+
+
+def test_counters_copied_in_a_batch_share_no_storage(device):
+    copies = _state.copy_counters([torch.tensor(float(count)) for count in range(3)], device)
+    assert_identical(copies, [torch.tensor(float(count), device=device) for count in range(3)])
+    assert len({each.untyped_storage().data_ptr() for each in copies}) == 3
+
+
+def test_entries_of_others_are_loaded_as_torch_loads_them():
+    checkpoint = through_a_file(trained_adam())
+    checkpoint["state"][0] |= {"mask": [torch.ones(2).double()], "note": None}
+    checkpoint["state"]["tally"] = 7
+    loaded = []
+    for cls in (fused_optim.Adam, torch.optim.Adam):
+        optimizer = trained_adam(cls)
+        optimizer.load_state_dict(checkpoint)
+        loaded.append(optimizer.state_dict()["state"])
+    assert_identical(*loaded)
+
+
+def test_a_bad_state_after_good_ones_changes_nothing():
+    optimizer = fused_optim.Adam(make_params(shapes=[(2, 3)] * 3))
+    train(optimizer)
+    checkpoint = through_a_file(optimizer)
+    checkpoint["state"][2]["exp_avg_sq"] = torch.ones(1, 3)
+    train(optimizer)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"\['params'\]\[2\].*has shape \[1, 3\]"):
+        optimizer.load_state_dict(checkpoint)
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_sparse_adam_save_hooks_see_whole_counts_and_may_wrap_the_checkpoint():
+    param = torch.ones(2)
+    param.grad = torch.ones(2).to_sparse()
+    optimizer = fused_optim.SparseAdam([param])
+    optimizer.step()
+    optimizer.register_state_dict_post_hook(lambda _, checkpoint: {"wrapped": checkpoint})
+    assert type(optimizer.state_dict()["wrapped"]["state"][0]["step"]) is int
+    assert isinstance(optimizer.state[param]["step"], torch.Tensor)
+
+
+def test_sparse_adam_steps_after_a_checkpoint_turns_accumulation_off():
+    param = torch.ones(2)
+    param.grad = torch.ones(2).to_sparse()
+    optimizer = fused_optim.SparseAdam([param], accumulation_steps=2)
+    checkpoint = optimizer.state_dict()
+    checkpoint["param_groups"][0]["accumulation_steps"] = None
+    optimizer.load_state_dict(checkpoint)
+    optimizer.step()
+    assert (param < 1).all()
+
+
+def test_adagrad_with_a_repeated_parameter_only_warns_as_torch_does():
+    with pytest.warns(UserWarning, match="duplicate parameters"):
+        optimizer = fused_optim.Adagrad(make_params(shapes=[(2,)]) * 2, ema_decay=0.5)
+    assert optimizer.state_dict()["state"] == {}

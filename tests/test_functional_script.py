@@ -7,7 +7,14 @@ import pytest
 import torch
 from torch import Tensor
 
-from fused_optim.functional import FunctionalRMSprop, adam, sgd
+from fused_optim.functional import (
+    FunctionalAdagrad,
+    FunctionalAdam,
+    FunctionalAdamW,
+    FunctionalRMSprop,
+    adam,
+    sgd,
+)
 from helpers import assert_identical, clones, make_params, set_grads
 from test_functional import CLASSES, every_class, grads_of, make, our_class
 
@@ -119,9 +126,31 @@ def test_steps_inside_scripted_functions(device):
         torch.testing.assert_close(by_functions(start), train_by_functions(start))
 
 
+def decays_by_default(params: list[Tensor]) -> list[tuple[float, bool]]:
+    coupled, decoupled = FunctionalAdam(params), FunctionalAdamW(params)
+    return [
+        (coupled.defaults["weight_decay"], coupled.decoupled_weight_decay),
+        (decoupled.defaults["weight_decay"], decoupled.decoupled_weight_decay),
+    ]
+
+
+def test_adamw_keeps_its_own_defaults_when_scripted():
+    for function in (decays_by_default, torch.jit.script(decays_by_default)):
+        assert function(make_params()) == [(0, False), (0.01, True)]
+
+
+def first_sum(params: list[Tensor]) -> Tensor:
+    return FunctionalAdagrad(params, initial_accumulator_value=2.0).state[params[0]]["sum"]
+
+
+def test_a_scripted_adagrad_makes_its_state_at_once():
+    assert torch.jit.script(first_sum)([torch.ones(2).half()]).tolist() == [2, 2]
+
+
 LOAD = """
 import sys, warnings, torch
-compiled = lambda: len(torch.jit._state._python_cu.get_functions()) + len(torch.jit._state._script_classes)
+jit = torch.jit._state
+compiled = lambda: len(jit._python_cu.get_functions()) + len(jit._script_classes)
 before = compiled()
 with warnings.catch_warnings():
     warnings.simplefilter("error")

@@ -1,34 +1,173 @@
-"""Brings a checkpoint's state into the form that the kernels take, before any of it is installed."""
+"""Saving and loading. A checkpoint is checked and converted before any of it is installed."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fused_optim import _formats, _options, _state
-from fused_optim._rule import Group, Rule
+from fused_optim import _dtypes, _formats, _options, _state
+from fused_optim._rule import Group
+from fused_optim._state import State
 
-DtypeOf = Callable[[str, Group, torch.Tensor], torch.dtype]
+# Torch's loader would cast each entry to its parameter's dtype, but passes on unseen whatever is
+# not under a parameter's id. All that we have restored goes through it under this key.
+_RESTORED = object()
+
+# A state's keys, each with its dtype and whether it is a counter.
+_Form = list[tuple[str, torch.dtype, bool]]
 
 
-@dataclass
-class Sealed:
-    """Hides a tensor from torch's loader, which would cast it to its parameter's dtype."""
+class WithCheckpoints(_state.WithState, _options.WithOptions):
+    def torch_state_dict(self) -> dict[str, Any]:
+        """A checkpoint that torch's class can continue from, whatever options are in use.
 
-    tensor: torch.Tensor
+        It leaves out what torch has no place for: averages, an open accumulation window, and the
+        extra bits of master weights.
+        """
+        return _for_torch(self.param_groups, self.state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in torch, but state keeps its precision, and options that it lacks are kept."""
+        with self.register_load_state_dict_pre_hook(_prepared):  # after the user's hooks
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        states = state["state"]
+        restored = states.pop(_RESTORED, ())
+        # A mere look at `optimizer.state` leaves an empty entry, which torch's Adagrad trips on.
+        for param in [key for key, each in states.items() if isinstance(each, dict) and not each]:
+            del states[param]
+        for param, entries in restored:
+            states[param].update(entries)
+        super().__setstate__(state)
 
 
-def unseal(state: dict[Any, Any]) -> None:
-    """Also drops empty entries, which a mere look at `optimizer.state` leaves and torch's Adagrad trips on."""
-    for param in [
-        param for param, entries in state.items() if isinstance(entries, dict) and not entries
-    ]:
-        del state[param]
-    for entries in state.values():
-        for key, value in entries.items() if isinstance(entries, dict) else ():
-            if isinstance(value, Sealed):
-                entries[key] = value.tensor
+def has_same_sizes(groups: list[Group], saved_groups: list[Group]) -> bool:
+    return [len(each["params"]) for each in groups] == [
+        len(each["params"]) for each in saved_groups
+    ]
+
+
+def _prepared(optimizer: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A checked copy of `checkpoint`. Options of ours that it lacks keep their present values."""
+    groups = optimizer.param_groups
+    if not has_same_sizes(groups, checkpoint["param_groups"]):
+        return checkpoint  # for torch's loader to refuse
+    kept = (*_options.NAMES, *optimizer._own_keys)
+    saved_groups = [
+        {key: group[key] for key in kept if key in group} | saved
+        for group, saved in zip(groups, checkpoint["param_groups"], strict=True)
+    ]
+    _options.common_options(saved_groups)
+
+    loader = _Loader(optimizer, checkpoint["state"])
+    for group, saved_group in zip(groups, saved_groups, strict=True):
+        loader.read_group(saved_group, group["params"])
+    return {**checkpoint, "state": loader.finish(), "param_groups": saved_groups}
+
+
+class _Loader:
+    """Brings saved state into the form that the kernels take.
+
+    Nearly all state has that form already, which is much quicker to confirm than to bring about.
+    """
+
+    def __init__(self, optimizer: WithCheckpoints, saved_states: dict[Any, Any]) -> None:
+        self._optimizer, self._rule = optimizer, optimizer._rule
+        self._saved_states = saved_states
+        self._left_to_torch = dict(saved_states)
+        self._restored: list[tuple[torch.Tensor, State]] = []
+        # Counters that a GPU holds or needs, by source, destination and dtype.
+        self._batches: dict[
+            tuple[torch.device, torch.device, torch.dtype], list[tuple[State, str]]
+        ] = {}
+
+    def read_group(self, group: Group, params: list[torch.Tensor]) -> None:
+        forms: dict[object, _Form | None] = {}
+        for param, saved_id in zip(params, group["params"], strict=True):
+            saved = self._saved_states.get(saved_id)
+            if not saved or not _state.has_kernels(group, param):
+                continue
+            self._left_to_torch.pop(saved_id, None)
+            form = None
+            if type(param) in _state.PLAIN_TYPES:
+                if (kind := (param.dtype, *saved)) not in forms:
+                    forms[kind] = self._usual_form(group, param, saved)
+                form = forms[kind]
+            if form and _has_form(param, saved, form):
+                state = self._with_own_counters(param, saved, form)
+            else:
+                state, unknown = self._converted(group, param, saved)
+                self._left_to_torch[saved_id] = unknown
+            self._restored.append((param, state))
+
+    def finish(self) -> dict[Any, Any]:
+        """The `state` to hand to torch's loader."""
+        for (_, device, _), places in self._batches.items():
+            copies = _state.copy_counters([state[key] for state, key in places], device)
+            for (state, key), copy in zip(places, copies, strict=True):
+                state[key] = copy
+        return {**self._left_to_torch, _RESTORED: self._restored}
+
+    def _usual_form(self, group: Group, param: torch.Tensor, saved: State) -> _Form | None:
+        """How we would make these keys, if they are a whole state of arrays shaped like `param`."""
+        rule, form = self._rule, []
+        if rule.is_factored or not saved.keys() >= rule.required(param.dim()):
+            return None
+        for key in saved:
+            if key in rule.counters:
+                form.append((key, _dtypes.of_counter(key, param), True))
+            elif key in rule.arrays:
+                dtype = self._optimizer._array_dtype(key, group, param)
+                if dtype == torch.int8 or not _dtypes.fits(key, param, dtype):
+                    return None
+                form.append((key, dtype, False))
+            else:
+                return None
+        return form
+
+    def _with_own_counters(self, param: torch.Tensor, saved: State, form: _Form) -> State:
+        state = dict(saved)
+        for key, dtype, is_counter in form:
+            if not is_counter:
+                continue
+            if param.is_cpu and state[key].is_cpu:
+                state[key] = state[key].clone()
+            else:
+                batch = (state[key].device, param.device, dtype)
+                self._batches.setdefault(batch, []).append((state, key))
+        return state
+
+    def _converted(self, group: Group, param: torch.Tensor, saved: State) -> tuple[State, State]:
+        """The entries that the rule knows, and the others."""
+        if _dtypes.is_other_half(param, getattr(saved.get("master_weight"), "dtype", None)):
+            saved = {key: value for key, value in saved.items() if key != "master_weight"}
+        if problem := _state.find_problem(self._rule, param, saved):
+            name = _state.name_among(self._optimizer.param_groups, param)
+            raise ValueError(f"fused_optim: cannot load {name}: {problem}. Nothing was changed.")
+        state, unknown = {}, {}
+        for key, value in saved.items():
+            if value is not None and key in self._rule.counters:
+                state[key] = _state.new_counter(key, param, value)
+            elif value is not None and key in self._rule.arrays:
+                dtype = self._optimizer._array_dtype(key, group, param)
+                state[key] = _restored_array(key, group, param, value, dtype)
+            else:
+                unknown[key] = value
+        return state, unknown
+
+
+def _has_form(param: torch.Tensor, saved: State, form: _Form) -> bool:
+    layout = (param.shape, param.stride(), param.device)
+    for key, dtype, is_counter in form:
+        value = saved[key]
+        if type(value) is not torch.Tensor or value.dtype is not dtype or value.is_sparse:
+            return False
+        if is_counter:
+            if value.dim() or value.requires_grad or value.is_meta:
+                return False
+        elif (value.shape, value.stride(), value.device) != layout:
+            return False
+    return True
 
 
 def _restored_array(
@@ -36,6 +175,7 @@ def _restored_array(
 ) -> torch.Tensor:
     if saved.is_sparse:  # torch's SGD keeps its momentum so
         saved = saved.to_dense()
+    dtype = _dtypes.of_loaded_array(key, group, saved.dtype, dtype)
     if dtype == torch.int8:
         saved = saved.to(param.device)
         return (
@@ -45,73 +185,12 @@ def _restored_array(
         )
     if saved.dtype == torch.int8:
         saved = _formats.expand(saved, param).to(dtype)
-    if key == "master_weight":
-        dtype = saved.dtype
-    elif dtype == torch.bfloat16 and saved.dtype != dtype and not group.get("state_dtype"):
-        dtype = torch.float32  # no saved bit is dropped to match a narrow parameter
     if (saved.dtype, saved.device, saved.stride()) == (dtype, param.device, param.stride()):
         return saved
     return _state.empty_array(key, param, dtype).copy_(saved.detach())
 
 
-def _restored(
-    rule: Rule, group: Group, param: torch.Tensor, saved: dict[str, Any], dtype_of: DtypeOf
-) -> dict[str, Any]:
-    state = dict(saved)
-    for key, value in saved.items():
-        if value is not None and key in rule.counters:
-            state[key] = Sealed(_state.new_counter(key, param, value))
-        elif value is not None and key in rule.arrays:
-            state[key] = Sealed(
-                _restored_array(key, group, param, value, dtype_of(key, group, param))
-            )
-    return state
-
-
-def prepared(
-    rule: Rule,
-    groups: list[Group],
-    own_keys: tuple[str, ...],
-    dtype_of: DtypeOf,
-    checkpoint: dict[str, Any],
-) -> dict[str, Any]:
-    """A checked copy of `checkpoint`. Options of ours that it lacks keep their present values."""
-    if [len(group["params"]) for group in groups] != [
-        len(group["params"]) for group in checkpoint["param_groups"]
-    ]:
-        return checkpoint  # for torch's loader to refuse
-    kept = (*_options.NAMES, *own_keys)
-    saved_groups = [
-        {key: group[key] for key in kept if key in group} | saved
-        for group, saved in zip(groups, checkpoint["param_groups"], strict=True)
-    ]
-    _options.common_options(saved_groups)
-    state = dict(checkpoint["state"])
-    for group_index, (group, saved_group) in enumerate(zip(groups, saved_groups, strict=True)):
-        for index, (param, saved_id) in enumerate(
-            zip(group["params"], saved_group["params"], strict=True)
-        ):
-            saved = checkpoint["state"].get(saved_id)
-            if not saved or not _state.has_kernels(saved_group, param):
-                continue
-            master = getattr(saved.get("master_weight"), "dtype", None)
-            if (master, param.dtype) in (
-                (torch.int16, torch.float16),
-                (torch.float32, torch.bfloat16),
-            ):
-                saved = {
-                    key: value for key, value in saved.items() if key != "master_weight"
-                }  # the model was cast
-            if problem := _state.find_problem(rule, param, saved):
-                name = _state.parameter_name(group, group_index, index)
-                raise ValueError(
-                    f"fused_optim: cannot load {name}: {problem}. Nothing was changed."
-                )
-            state[saved_id] = _restored(rule, saved_group, param, saved, dtype_of)
-    return {**checkpoint, "state": state, "param_groups": saved_groups}
-
-
-def for_torch(groups: list[Group], checkpoint: dict[str, Any]) -> dict[str, Any]:
+def _for_torch(groups: list[Group], checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A copy without the shared options and their state, and with int8 state as fp32."""
     state = dict(checkpoint["state"])
     for group, saved_group in zip(groups, checkpoint["param_groups"], strict=True):

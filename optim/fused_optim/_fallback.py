@@ -27,7 +27,8 @@ def torch_step(
     if namesake is torch.optim.Optimizer or own_options:
         lacking = ", ".join(own_options) or type(optimizer).__name__
         raise RuntimeError(
-            f"fused_optim: {reason} needs torch's own code, which has no {lacking}. Nothing was changed."
+            f"fused_optim: {reason} needs torch's own code, which has no {lacking}. "
+            "Nothing was changed."
         )
 
     groups: dict[int, Group] = {}

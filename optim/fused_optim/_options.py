@@ -1,12 +1,14 @@
-"""The keyword-only options that every optimizer takes, and their valid values."""
+"""The keyword-only options that every optimizer takes: their values, and their place in groups."""
 
 import sys
 import traceback
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from typing import Any, ClassVar, TypedDict
 
 import torch
+
+from fused_optim._rule import Group
 
 
 class Options(TypedDict, total=False):
@@ -74,7 +76,7 @@ def options_in(source: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def common_options(groups: list[dict[str, Any]]) -> dict[str, Any]:
+def common_options(groups: list[Group]) -> dict[str, Any]:
     """The options of all the groups, which must agree."""
     first, *rest = [options_in(group) for group in groups]
     for other in rest:
@@ -94,9 +96,69 @@ def check_range(low: float, high: float, **values: float | torch.Tensor) -> None
             raise ValueError(f"Invalid {name}: {value}; it must be at least {low} and below {high}")
 
 
-def called_by_zero() -> bool:
+def _called_by_zero() -> bool:
     """ZeroRedundancyOptimizer tells the optimizer that it builds nothing, but it is the caller."""
     zero = "torch.distributed.optim.zero_redundancy_optimizer"
     return zero in sys.modules and any(
         frame.f_globals.get("__name__") == zero for frame, _ in traceback.walk_stack(None)
     )
+
+
+class WithOptions(torch.optim.Optimizer):
+    """Keeps the options in the groups, and the same in all of them."""
+
+    # Group keys that torch's namesake lacks, beyond the shared options.
+    _own_keys: ClassVar[tuple[str, ...]] = ()
+
+    _has_options = False
+    _inside_zero = False
+
+    def _set_options(self, options: Mapping[str, Any], **own: Any) -> None:
+        """Only what is turned on enters the groups, so a plain optimizer has torch's exactly."""
+        self._inside_zero = _called_by_zero()
+        if options or any(own.values()) or not all(map(NAMES.isdisjoint, self.param_groups)):
+            self._enter_options(options, own)
+        if self.defaults.get("fused") and self.defaults.get("differentiable"):
+            raise RuntimeError("`fused` does not support `differentiable`")
+        self._apply_defaults()
+
+    def _enter_options(self, options: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        if unknown := options.keys() - NAMES:
+            raise TypeError(
+                f"{type(self).__name__}.__init__() got an unexpected keyword argument "
+                f"'{min(unknown)}'"
+            )
+        chosen = options_in(options) | {key: value for key, value in own.items() if value}
+        for group in self.param_groups:
+            group.update(chosen | group)
+        self.defaults.update(chosen | common_options(self.param_groups))
+        self._refuse_partial_norm()
+
+    def _refuse_partial_norm(self) -> None:
+        for name in ("max_grad_norm", "skip_nonfinite") if self._inside_zero else ():
+            if self.param_groups[0].get(name):
+                raise ValueError(
+                    f"{name} cannot be used inside ZeroRedundancyOptimizer, where each rank's "
+                    "optimizer sees only some of the gradients. Set it to None, and call "
+                    "fused_optim.clip_grad_norm_ before step()."
+                )
+
+    def _apply_defaults(self) -> None:
+        self._has_options = True
+        # Only on request: trainers treat an optimizer with this flag differently.
+        if self.defaults.get("fused"):
+            self._step_supports_amp_scaling = True
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self._has_options and isinstance(param_group, dict):
+            in_use = options_in(self.param_groups[0])
+            common_options([self.param_groups[0], in_use | param_group])
+            param_group.update(in_use | param_group)
+        super().add_param_group(param_group)
+
+    def _own_options(self, group: Group) -> dict[str, Any]:
+        return options_in(group) | {key: group[key] for key in self._own_keys if group.get(key)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._apply_defaults()

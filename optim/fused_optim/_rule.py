@@ -75,13 +75,16 @@ class Rule:
         self.required_counters = [
             key for key in described["required"] if key in self.counters - added
         ]
-        self._required = frozenset(described["required"]) - added
+        required = frozenset(described["required"]) - added
+        self.is_factored = "row_var" in required
+        self._for_vectors = required - {"row_var", "col_var"}
+        self._for_matrices = required - {"variance"}
         options = {option: Source(option) for option in described["options"]}
         self.binding = _C.Binding(name, {**options, **_COMMON, **sources}, {**_STAGES, **stages})
 
     def required(self, dims: int) -> frozenset[str]:
-        """The state that a parameter of this rank has under any options, once it has been stepped."""
-        return self._required - ({"variance"} if dims > 1 else {"row_var", "col_var"})
+        """The state that a stepped parameter of this rank has under any options."""
+        return self._for_matrices if dims > 1 else self._for_vectors
 
 
 def op_options(rule: str, **values: float) -> list[float]:

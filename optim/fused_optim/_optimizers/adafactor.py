@@ -49,6 +49,7 @@ class Adafactor(FusedOptimizer, torch.optim.Adafactor):
     def _array_dtype(self, key: str, group: Group, param: Tensor) -> torch.dtype:
         if not all(placement.is_replicate() for placement in getattr(param, "placements", ())):
             raise RuntimeError(
-                "fused_optim: Adafactor cannot step a sharded parameter, since its means over rows and columns would span ranks. Nothing was changed."
+                "fused_optim: Adafactor cannot step a sharded parameter, since its means over rows "
+                "and columns would span ranks. Nothing was changed."
             )
         return super()._array_dtype(key, group, param)

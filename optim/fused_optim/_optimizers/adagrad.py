@@ -53,7 +53,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
             for param in group["params"]:
                 if not _state.has_kernels(group, param):
                     continue
-                state = self.state.pop(param)
+                state = self.state.pop(param, {})
                 if starts_empty:
                     continue
                 if state["sum"].dtype != (dtype := self._array_dtype("sum", group, param)):

@@ -11,7 +11,8 @@ from fused_optim._state import State
 
 
 class Ftrl(FusedOptimizer):
-    """FTRL-Proximal (McMahan et al., 2013, "Ad Click Prediction"), with Keras's formula and options.
+    """FTRL-Proximal (McMahan et al., 2013, "Ad Click Prediction"), with Keras's formula and
+    options.
 
     With `k = -learning_rate_power`, and l1, l2 and shrinkage for the three strengths:
 

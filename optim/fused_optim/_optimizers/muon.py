@@ -22,8 +22,8 @@ def _adjustment(group: Group) -> int:
 class Muon(FusedOptimizer, torch.optim.Muon):
     """`torch.optim.Muon`, fused.
 
-    Matrices of equal shape are orthogonalised together. The state also has a `step`, which seeds the
-    rounding of 16-bit buffers.
+    Matrices of equal shape are orthogonalised together. The state also has a `step`, which seeds
+    the rounding of 16-bit buffers.
     """
 
     _rule = Rule(

@@ -11,8 +11,8 @@ from fused_optim._rule import Rule
 
 
 class NovoGrad(FusedOptimizer):
-    """NovoGrad (Ginsburg et al., 2019, "Stochastic Gradient Methods with Layer-wise Adaptive Moments"),
-    with apex's formula. `n` is one number for each tensor.
+    """NovoGrad (Ginsburg et al., 2019, "Stochastic Gradient Methods with Layer-wise Adaptive
+    Moments"), with apex's formula. `n` is one number for each tensor.
 
     ```
     n = sqrt(beta2 * n**2 + (1 - beta2) * norm(g) ** 2)

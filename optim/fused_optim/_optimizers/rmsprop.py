@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from typing import Unpack
 
 import torch
@@ -52,8 +53,6 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
         )
         self._set_options(options, eps_inside_sqrt=eps_inside_sqrt, fused=fused)
 
-    def _array_dtype(self, key: str, group: Group, param: Tensor) -> torch.dtype:
-        # Centering takes the difference of two nearly equal numbers, which 16 bits would make noise.
-        if group["centered"] and key in ("square_avg", "grad_avg"):
-            return torch.promote_types(param.dtype, torch.float32)
-        return super()._array_dtype(key, group, param)
+    def _wide_keys(self, group: Group) -> Collection[str]:
+        # Centering takes the difference of two nearly equal numbers: noise, in 16 bits.
+        return ("square_avg", "grad_avg") if group.get("centered") else ()

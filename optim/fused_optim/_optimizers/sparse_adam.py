@@ -15,7 +15,14 @@ def _skips_zeros(group: Group) -> bool:
         raise RuntimeError(
             "SparseAdam does not support dense gradients, please consider Adam instead"
         )
-    return bool(group.get("accumulation_steps", 1) > 1)
+    return bool((group.get("accumulation_steps") or 1) > 1)
+
+
+def _count_in_ints(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
+    checkpoint["state"] = {
+        key: {**state, "step": int(state["step"])} if "step" in state else state
+        for key, state in checkpoint["state"].items()
+    }
 
 
 class SparseAdam(FusedOptimizer, torch.optim.SparseAdam):
@@ -45,9 +52,5 @@ class SparseAdam(FusedOptimizer, torch.optim.SparseAdam):
 
     def state_dict(self) -> dict[str, Any]:
         """Its `step` counts are ints, as torch's are."""
-        checkpoint = super().state_dict()
-        checkpoint["state"] = {
-            key: {**state, "step": int(state["step"])} if "step" in state else state
-            for key, state in checkpoint["state"].items()
-        }
-        return checkpoint
+        with self.register_state_dict_post_hook(_count_in_ints, prepend=True):  # before the user's
+            return super().state_dict()

@@ -1,9 +1,10 @@
-import torch
+from collections.abc import Collection
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim._rule import Group, Rule, constant
-from fused_optim.apex._base import ApexOptimizer, States, at_least_float32
+from fused_optim.apex._base import ApexOptimizer, States
 
 
 class FusedAdagrad(ApexOptimizer):
@@ -42,8 +43,8 @@ class FusedAdagrad(ApexOptimizer):
         }
         return Rule("adagrad", sources, added=frozenset({"step"}))
 
-    def _array_dtype(self, key: str, group: Group, param: Tensor) -> torch.dtype:
-        return at_least_float32(param)  # there is no count to seed the rounding of a 16-bit sum
+    def _wide_keys(self, group: Group) -> Collection[str]:
+        return self._rule.arrays  # there is no count to seed the rounding of a 16-bit sum
 
     def _from_apex(self, group: Group, saved: Group, states: States) -> None:
         super()._from_apex(group, saved, states)

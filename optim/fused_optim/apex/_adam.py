@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -5,13 +6,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim._rule import BETAS, Group, Rule, Source, constant
-from fused_optim.apex._base import (
-    CountingOptimizer,
-    States,
-    at_least_float32,
-    counted_rule,
-    refuse_amsgrad,
-)
+from fused_optim.apex._base import CountingOptimizer, States, counted_rule, refuse_amsgrad
 
 
 class FusedAdam(CountingOptimizer):
@@ -61,12 +56,8 @@ class FusedAdam(CountingOptimizer):
         }
         return counted_rule("adam", BETAS | sources)
 
-    def _array_dtype(self, key: str, group: Group, param: Tensor) -> torch.dtype:
-        return (
-            super()._array_dtype(key, group, param)
-            if key == "master_weight"
-            else at_least_float32(param)
-        )
+    def _wide_keys(self, group: Group) -> Collection[str]:
+        return self._rule.arrays
 
     def _count(self, group: Group, steps: int) -> int | Tensor:
         if not self.capturable:

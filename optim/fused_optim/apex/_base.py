@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fused_optim._checkpoint import has_same_sizes
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import check_range
 from fused_optim._rule import Group, Rule, Source, constant
@@ -70,9 +71,7 @@ class ApexOptimizer(FusedOptimizer):
         """Puts copies of its dicts into `checkpoint`, and yields them beside each live group."""
         states = checkpoint["state"] = dict(checkpoint["state"])
         groups = checkpoint["param_groups"] = [dict(saved) for saved in checkpoint["param_groups"]]
-        if [len(saved["params"]) for saved in groups] != [
-            len(group["params"]) for group in self.param_groups
-        ]:
+        if not has_same_sizes(self.param_groups, groups):
             return  # for torch's loader to refuse
         for group, saved in zip(self.param_groups, groups, strict=True):
             states.update({key: dict(states[key]) for key in saved["params"] if key in states})
@@ -145,10 +144,6 @@ def counted_rule(name: str, sources: Mapping[str, Source], **stages: Source) -> 
     # Torch's checkpoints bring this key into the groups, where it must not overrule a mode.
     coupled = {"decoupled_weight_decay": constant(False)}
     return Rule(name, {**given, **coupled, **sources}, stages, added=frozenset({"step"}))
-
-
-def at_least_float32(param: Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, torch.float32)
 
 
 def refuse_amsgrad(optimizer: ApexOptimizer, amsgrad: bool) -> None:

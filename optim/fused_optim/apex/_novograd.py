@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fused_optim import _dtypes
 from fused_optim._optimizers.lamb import OWN_DECAY
 from fused_optim._rule import Group, Rule, constant
 from fused_optim._state import State
 from fused_optim.apex._base import (
     CountingOptimizer,
     States,
-    at_least_float32,
     counted_rule,
     load_error,
     refuse_amsgrad,
@@ -75,7 +75,7 @@ class FusedNovoGrad(CountingOptimizer):
         # The kernel starts the norm at the group's first step, which this parameter has missed.
         late = group.get("step") and _NORM not in self.state.get(param, ())
         if late and not group["init_zero"] and param.grad is not None and param.grad.numel():
-            grad = param.grad.detach().to_dense().to(at_least_float32(param)).resolve_conj()
+            grad = param.grad.detach().to_dense().to(_dtypes.wide(param)).resolve_conj()
             reals = torch.view_as_real(grad) if grad.is_complex() else grad
             state[_NORM].copy_(torch.linalg.vector_norm(reals, group["norm_type"] or inf))
         return state
@@ -104,7 +104,7 @@ class FusedNovoGrad(CountingOptimizer):
             )
         for part, vector in zip(parts, vectors, strict=True):
             for (param, state), norm in zip(part, vector, strict=True):
-                state[_NORM] = norm.to(at_least_float32(param).to_real())
+                state[_NORM] = norm.to(_dtypes.wide(param).to_real())
 
 
 def _by_width(states: States) -> tuple[States, States]:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fused_optim._norms import norms_of
 from fused_optim._rule import op_options
 from fused_optim.functional._call import rounding_step
 
 __all__ = ["multi_tensor_adagrad", "multi_tensor_l2norm", "multi_tensor_scale"]
 
 _Lists = Sequence[Sequence[Tensor]]
-_L2NORM = op_options("l2norm", given_step=1)
 
 
 def _checked(flag: Tensor, tensor_lists: _Lists, *names: str) -> list[list[Tensor]]:
@@ -29,11 +29,7 @@ def _checked(flag: Tensor, tensor_lists: _Lists, *names: str) -> list[list[Tenso
 
 
 def _norms(tensors: list[Tensor], flag: Tensor) -> Tensor:
-    """In float64, so that large finite float32 values are not taken for an overflow."""
-    device = (tensors[0] if tensors else flag).device
-    norms = torch.zeros(len(tensors), dtype=torch.float64, device=device)
-    torch.ops.fused_optim.step("l2norm", tensors, tensors, norms.unbind(), _L2NORM, [])
-    return norms
+    return norms_of(tensors, (tensors[0] if tensors else flag).device)
 
 
 def _flag_nonfinite(flag: Tensor, values: Tensor) -> None:
@@ -72,7 +68,7 @@ def multi_tensor_l2norm(
 def multi_tensor_scale(
     chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, scale: float | Tensor
 ) -> None:
-    """For `[inputs, outputs]`: `output = input * scale`. Sets the flag if an input is not finite."""
+    """For `[inputs, outputs]`: `output = input * scale`. Sets the flag for a non-finite input."""
     inputs, outputs = _checked(noop_flag, tensor_lists, "inputs", "outputs")
     norms = _norms(inputs, noop_flag)  # first, since an input may be its own output
     _step("scale", outputs, inputs, [], scale, given_step=1)

@@ -1,16 +1,8 @@
 from torch import Tensor
 
-from fused_optim.functional._base import (
-    FunctionalOptimizer,
-    checked,
-    column,
-    counted_state,
-    no_state,
-    one_group,
-    scriptable,
-)
+from fused_optim.functional._base import FunctionalOptimizer, column, scriptable, start
 from fused_optim.functional._call import common_options, run
-from fused_optim.functional._saving import saveable
+from fused_optim.functional._signatures import saveable
 
 
 @saveable
@@ -72,25 +64,24 @@ class FunctionalAdagrad(FunctionalOptimizer):
         maximize: bool = False,
         _allow_empty_param_list: bool = False,
     ) -> None:
-        self.defaults = checked(
-            {
-                "lr": lr,
-                "lr_decay": lr_decay,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "initial_accumulator_value": initial_accumulator_value,
-                "warmup_lr_multiplier": warmup_lr_multiplier,
-                "warmup_num_iters": warmup_num_iters,
-            }
+        defaults = {
+            "lr": lr,
+            "lr_decay": lr_decay,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "initial_accumulator_value": initial_accumulator_value,
+            "warmup_lr_multiplier": warmup_lr_multiplier,
+            "warmup_num_iters": warmup_num_iters,
+        }
+        self.defaults, self.param_group, self.state = start(
+            defaults, params, _allow_empty_param_list
         )
-        self.param_group = one_group(params, _allow_empty_param_list)
-        self.state = no_state()
         self.maximize = maximize
         for param in params:
-            self.state[param] = counted_state(param, {"sum": initial_accumulator_value})
+            self.state[param] = self._new_state(param)
 
     def _new_state(self, param: Tensor) -> dict[str, Tensor]:
-        return counted_state(param, {"sum": self.defaults["initial_accumulator_value"]})
+        return self._counted_state(param, {"sum": self.defaults["initial_accumulator_value"]})
 
     def _update(
         self, params: list[Tensor], grads: list[Tensor], states: list[dict[str, Tensor]]

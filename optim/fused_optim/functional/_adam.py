@@ -1,16 +1,8 @@
 from torch import Tensor
 
-from fused_optim.functional._base import (
-    FunctionalOptimizer,
-    checked,
-    column,
-    counted_state,
-    no_state,
-    one_group,
-    scriptable,
-)
+from fused_optim.functional._base import FunctionalOptimizer, column, scriptable, start
 from fused_optim.functional._call import common_options, run
-from fused_optim.functional._saving import saveable
+from fused_optim.functional._signatures import saveable, with_defaults
 
 
 @saveable
@@ -122,26 +114,28 @@ class FunctionalAdam(FunctionalOptimizer):
         fused: bool = False,
         _allow_empty_param_list: bool = False,
     ) -> None:
-        self.defaults = checked(
-            {
-                "lr": lr,
-                "eps": eps,
-                "beta1": betas[0],
-                "beta2": betas[1],
-                "weight_decay": weight_decay,
-            }
+        defaults = {
+            "lr": lr,
+            "eps": eps,
+            "beta1": betas[0],
+            "beta2": betas[1],
+            "weight_decay": weight_decay,
+        }
+        self.defaults, self.param_group, self.state = start(
+            defaults, params, _allow_empty_param_list
         )
-        self.param_group = one_group(params, _allow_empty_param_list)
-        self.state = no_state()
         self.amsgrad = amsgrad
         self.maximize = maximize
-        self.decoupled_weight_decay = False
+        self.decoupled_weight_decay = self._decouples_decay()
+
+    def _decouples_decay(self) -> bool:
+        return False
 
     def _new_state(self, param: Tensor) -> dict[str, Tensor]:
         arrays = {"exp_avg": 0.0, "exp_avg_sq": 0.0}
         if self.amsgrad:
             arrays["max_exp_avg_sq"] = 0.0
-        return counted_state(param, arrays)
+        return self._counted_state(param, arrays)
 
     def _update(
         self, params: list[Tensor], grads: list[Tensor], states: list[dict[str, Tensor]]
@@ -168,30 +162,7 @@ class FunctionalAdam(FunctionalOptimizer):
 class FunctionalAdamW(FunctionalAdam):
     """`torch.optim.AdamW`'s update, for gradients that are passed to `step`."""
 
-    def __init__(
-        self,
-        params: list[Tensor],
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        maximize: bool = False,
-        foreach: bool = False,
-        fused: bool = False,
-        _allow_empty_param_list: bool = False,
-    ) -> None:
-        self.defaults = checked(
-            {
-                "lr": lr,
-                "eps": eps,
-                "beta1": betas[0],
-                "beta2": betas[1],
-                "weight_decay": weight_decay,
-            }
-        )
-        self.param_group = one_group(params, _allow_empty_param_list)
-        self.state = no_state()
-        self.amsgrad = amsgrad
-        self.maximize = maximize
-        self.decoupled_weight_decay = True
+    __init__ = with_defaults(FunctionalAdam.__init__, weight_decay=1e-2)
+
+    def _decouples_decay(self) -> bool:
+        return True

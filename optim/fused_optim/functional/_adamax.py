@@ -1,16 +1,8 @@
 from torch import Tensor
 
-from fused_optim.functional._base import (
-    FunctionalOptimizer,
-    checked,
-    column,
-    counted_state,
-    no_state,
-    one_group,
-    scriptable,
-)
+from fused_optim.functional._base import FunctionalOptimizer, column, scriptable, start
 from fused_optim.functional._call import common_options, run
-from fused_optim.functional._saving import saveable
+from fused_optim.functional._signatures import saveable
 
 
 @saveable
@@ -60,21 +52,20 @@ class FunctionalAdamax(FunctionalOptimizer):
         maximize: bool = False,
         _allow_empty_param_list: bool = False,
     ) -> None:
-        self.defaults = checked(
-            {
-                "lr": lr,
-                "eps": eps,
-                "beta1": betas[0],
-                "beta2": betas[1],
-                "weight_decay": weight_decay,
-            }
+        defaults = {
+            "lr": lr,
+            "eps": eps,
+            "beta1": betas[0],
+            "beta2": betas[1],
+            "weight_decay": weight_decay,
+        }
+        self.defaults, self.param_group, self.state = start(
+            defaults, params, _allow_empty_param_list
         )
-        self.param_group = one_group(params, _allow_empty_param_list)
-        self.state = no_state()
         self.maximize = maximize
 
     def _new_state(self, param: Tensor) -> dict[str, Tensor]:
-        return counted_state(param, {"exp_avg": 0.0, "exp_inf": 0.0})
+        return self._counted_state(param, {"exp_avg": 0.0, "exp_inf": 0.0})
 
     def _update(
         self, params: list[Tensor], grads: list[Tensor], states: list[dict[str, Tensor]]

@@ -1,4 +1,4 @@
-"""What the functional classes share, and how they share it although TorchScript has no inheritance."""
+"""What the functional classes share, and how they do so without inheritance in TorchScript."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -34,7 +34,7 @@ def scriptable(cls: Class) -> Class:
 
 
 class FunctionalOptimizer(ABC):
-    """TorchScript learns a class's attributes from its own `__init__`, so each sets these three."""
+    """TorchScript learns a class's attributes from its own `__init__`, so each calls `start`."""
 
     defaults: dict[str, float]
     param_group: dict[str, list[Tensor]]
@@ -60,6 +60,13 @@ class FunctionalOptimizer(ABC):
         gradients: list[Tensor | None] = [grad]
         self._step([param], gradients)
 
+    def _counted_state(self, param: Tensor, arrays: dict[str, float]) -> dict[str, Tensor]:
+        """A count of 0, and arrays that start at the given values."""
+        state = {"step": torch.zeros([], dtype=torch.float32, device=param.device)}
+        for key, value in arrays.items():
+            state[key] = new_array(param, value)
+        return state
+
     def _step(self, candidates: list[Tensor], gradients: list[Tensor | None]) -> None:
         params: list[Tensor] = []
         grads: list[Tensor] = []
@@ -80,32 +87,19 @@ class FunctionalOptimizer(ABC):
         known.update(new)  # only now that the step has passed its checks
 
 
-def checked(defaults: dict[str, float]) -> dict[str, float]:
+def start(
+    defaults: dict[str, float], params: list[Tensor], allow_empty: bool
+) -> tuple[dict[str, float], dict[str, list[Tensor]], dict[Tensor, dict[str, Tensor]]]:
+    """An optimizer's `defaults`, `param_group` and `state`."""
     for name, value in defaults.items():
         if not value >= 0:
             raise ValueError(f"Invalid {name}: {value}; it must be at least 0")
         if name in ["beta1", "beta2"] and value >= 1:
             raise ValueError(f"Invalid {name}: {value}; it must be below 1")
-    return defaults
-
-
-def one_group(params: list[Tensor], allow_empty: bool) -> dict[str, list[Tensor]]:
     if len(params) == 0 and not allow_empty:
         raise ValueError("optimizer got an empty parameter list")
-    return {"params": params}
-
-
-def no_state() -> dict[Tensor, dict[str, Tensor]]:
     state: dict[Tensor, dict[str, Tensor]] = {}
-    return state
-
-
-def counted_state(param: Tensor, arrays: dict[str, float]) -> dict[str, Tensor]:
-    """A count of 0, and arrays that start at the given values."""
-    state = {"step": torch.zeros([], dtype=torch.float32, device=param.device)}
-    for key, value in arrays.items():
-        state[key] = new_array(param, value)
-    return state
+    return defaults, {"params": params}, state
 
 
 def column(states: list[dict[str, Tensor]], key: str, used: bool = True) -> list[Tensor]:

@@ -1,9 +1,10 @@
-"""From torch's lists, one for each kind of state, to one call of the op. All of it is TorchScript."""
+"""From torch's lists, one for each kind of state, to one call of the op. All is TorchScript."""
 
 import torch
 from torch import Tensor
 
-from fused_optim.functional._saving import omitted
+from fused_optim import _dtypes
+from fused_optim.functional._signatures import omitted
 
 
 def common_options(
@@ -36,10 +37,7 @@ def rounding_step(arrays: list[Tensor]) -> int:
 
 
 def new_array(param: Tensor, value: float) -> Tensor:
-    """In the dtype that the main classes use."""
-    narrow = param.dtype == torch.bfloat16
-    dtype = param.dtype if narrow else torch.promote_types(param.dtype, torch.float32)
-    array = torch.empty_like(param, dtype=dtype)
+    array = torch.empty_like(param, dtype=_dtypes.default(param))
     (torch.view_as_real(array) if array.is_complex() else array).fill_(value)
     return array
 

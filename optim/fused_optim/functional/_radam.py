@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from fused_optim.functional._call import common_options, run
-from fused_optim.functional._saving import saveable
+from fused_optim.functional._signatures import saveable
 
 
 @saveable

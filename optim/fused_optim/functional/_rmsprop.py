@@ -1,17 +1,9 @@
-import torch
 from torch import Tensor
 
-from fused_optim.functional._base import (
-    FunctionalOptimizer,
-    checked,
-    column,
-    counted_state,
-    no_state,
-    one_group,
-    scriptable,
-)
+from fused_optim import _dtypes
+from fused_optim.functional._base import FunctionalOptimizer, column, scriptable, start
 from fused_optim.functional._call import common_options, run
-from fused_optim.functional._saving import saveable
+from fused_optim.functional._signatures import saveable
 
 
 @saveable
@@ -70,17 +62,16 @@ class FunctionalRMSprop(FunctionalOptimizer):
         maximize: bool = False,
         _allow_empty_param_list: bool = False,
     ) -> None:
-        self.defaults = checked(
-            {
-                "lr": lr,
-                "alpha": alpha,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "momentum": momentum,
-            }
+        defaults = {
+            "lr": lr,
+            "alpha": alpha,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+        }
+        self.defaults, self.param_group, self.state = start(
+            defaults, params, _allow_empty_param_list
         )
-        self.param_group = one_group(params, _allow_empty_param_list)
-        self.state = no_state()
         self.centered = centered
         self.maximize = maximize
 
@@ -90,10 +81,10 @@ class FunctionalRMSprop(FunctionalOptimizer):
             arrays["momentum_buffer"] = 0.0
         if self.centered:
             arrays["grad_avg"] = 0.0
-        state = counted_state(param, arrays)
+        state = self._counted_state(param, arrays)
         if self.centered:  # in 16 bits, their difference would be noise
             for key in ["square_avg", "grad_avg"]:
-                state[key] = state[key].to(torch.promote_types(param.dtype, torch.float32))
+                state[key] = state[key].to(_dtypes.wide(param))
         return state
 
     def _update(

@@ -1,16 +1,8 @@
 from torch import Tensor
 
-from fused_optim.functional._base import (
-    FunctionalOptimizer,
-    checked,
-    column,
-    counted_state,
-    no_state,
-    one_group,
-    scriptable,
-)
+from fused_optim.functional._base import FunctionalOptimizer, column, scriptable, start
 from fused_optim.functional._call import common_options, run
-from fused_optim.functional._saving import saveable
+from fused_optim.functional._signatures import saveable
 
 
 @saveable
@@ -58,9 +50,10 @@ class FunctionalRprop(FunctionalOptimizer):
         maximize: bool = False,
         _allow_empty_param_list: bool = False,
     ) -> None:
-        self.defaults = checked({"lr": lr})
-        self.param_group = one_group(params, _allow_empty_param_list)
-        self.state = no_state()
+        defaults = {"lr": lr}
+        self.defaults, self.param_group, self.state = start(
+            defaults, params, _allow_empty_param_list
+        )
         self.etas = etas
         self.step_sizes = step_sizes
         self.maximize = maximize
@@ -68,7 +61,7 @@ class FunctionalRprop(FunctionalOptimizer):
             raise ValueError(f"Invalid etas: {etas}; they must lie on either side of 1, above 0")
 
     def _new_state(self, param: Tensor) -> dict[str, Tensor]:
-        return counted_state(param, {"prev": 0.0, "step_size": self.defaults["lr"]})
+        return self._counted_state(param, {"prev": 0.0, "step_size": self.defaults["lr"]})
 
     def _update(
         self, params: list[Tensor], grads: list[Tensor], states: list[dict[str, Tensor]]

@@ -1,15 +1,9 @@
 import torch
 from torch import Tensor
 
-from fused_optim.functional._base import (
-    FunctionalOptimizer,
-    checked,
-    no_state,
-    one_group,
-    scriptable,
-)
+from fused_optim.functional._base import FunctionalOptimizer, scriptable, start
 from fused_optim.functional._call import check_length, common_options, new_array, rounding_step, run
-from fused_optim.functional._saving import saveable
+from fused_optim.functional._signatures import saveable
 
 
 @saveable
@@ -74,11 +68,15 @@ class FunctionalSGD(FunctionalOptimizer):
         fused: bool = False,
         _allow_empty_param_list: bool = False,
     ) -> None:
-        self.defaults = checked(
-            {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+        }
+        self.defaults, self.param_group, self.state = start(
+            defaults, params, _allow_empty_param_list
         )
-        self.param_group = one_group(params, _allow_empty_param_list)
-        self.state = no_state()
         self.nesterov = nesterov
         self.maximize = maximize
         if nesterov and (momentum == 0 or dampening != 0):

@@ -73,7 +73,8 @@ def _added_names(cls: type) -> frozenset[str]:
 
 
 class FusedOptimizer(Optimizer):
-    """Goes before a Keras optimizer among the bases, which keeps its arguments, variables and config.
+    """Goes before a Keras optimizer among the bases. The latter keeps its arguments, variables
+    and config.
 
     A subclass names its rule, the rule's options, and the variables that hold the rule's arrays.
     """
@@ -116,7 +117,7 @@ class FusedOptimizer(Optimizer):
     # A compiled train step has nothing to gain from tracing this, and would break its graph often.
     @torch.compiler.disable
     def _apply_fused(self, grads: Sequence[Any], variables: Variables | None, scale: Any) -> bool:
-        """Divides by `scale` and applies. False, with nothing changed, if this is a case for Keras."""
+        """Divides by `scale` and applies. False, with nothing changed, if Keras must do it."""
         if len(grads) == 0 or self._overrides(_FUSED_METHODS):
             return False
         if variables is None and not self.built:
@@ -158,7 +159,7 @@ class FusedOptimizer(Optimizer):
         return True
 
     def _layout_for(self, variables: Variables, missing: list[bool]) -> Layout | None:
-        """The last call's, if nothing that it depends on has changed. None if the op cannot help."""
+        """The last call's, unless what it depends on has changed. None if the op cannot help."""
         key = (
             [(id(variable), variable.overwrite_with_gradient) for variable in variables],
             missing,

@@ -74,7 +74,7 @@ class Layout:
         self.roles = [int(member.role) for member in self.members]
 
     def _others(self, optimizer: Optimizer) -> Variables:
-        """Those with no gradient whose averages still advance, or whose accumulators are cleared."""
+        """Those with no gradient whose averages advance, or whose accumulators are cleared."""
         if not (optimizer.gradient_accumulation_steps or optimizer.use_ema):
             return []
         trained = set(map(id, self.trained))

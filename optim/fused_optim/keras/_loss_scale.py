@@ -7,13 +7,12 @@ import keras
 import torch
 from torch import Tensor
 
-from fused_optim._rule import op_options
+from fused_optim._norms import norms_of
 from fused_optim.keras._base import Optimizer, Variables
 from fused_optim.keras._fused import FusedOptimizer
 from fused_optim.keras._optimizers import serializable
 from fused_optim.keras._tensors import as_tensor, coalesced, dense, engine_takes, entries, writable
 
-_NORM_OPTIONS = op_options("l2norm", given_step=1)
 _APPLY = frozenset({"apply"})
 
 
@@ -54,9 +53,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         tensors = [as_tensor(entries(coalesced(grad))) for grad in grads if grad is not None]
         if not engine_takes(tensors) or len({tensor.device for tensor in tensors}) != 1:
             return as_tensor(super().check_finite(tensors))
-        norms = torch.zeros(len(tensors), dtype=torch.float64, device=tensors[0].device)
-        torch.ops.fused_optim.step("l2norm", tensors, tensors, norms.unbind(), _NORM_OPTIONS, [])
-        return norms.isfinite().all()
+        return norms_of(tensors, tensors[0].device).isfinite().all()
 
     def _apply_inner(self, grads: list[Any], variables: Variables | None) -> None:
         inner, scale = self.inner_optimizer, self.dynamic_scale.value

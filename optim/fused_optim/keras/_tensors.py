@@ -9,7 +9,8 @@ import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from torch import Tensor
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+from fused_optim._state import PLAIN_TYPES
+
 # `Variable.value` consults three scopes, which costs more than a small tensor's whole update.
 stored = attrgetter("_value")
 
@@ -28,7 +29,7 @@ def writable(variables: Iterable[keras.Variable]) -> list[Tensor]:
 
 def engine_takes(tensors: Iterable[Tensor]) -> bool:
     """False for sharded tensors, and for devices that have no kernels."""
-    return all(type(each) in _PLAIN_TYPES and (each.is_cpu or each.is_cuda) for each in tensors)
+    return all(type(each) in PLAIN_TYPES and (each.is_cpu or each.is_cuda) for each in tensors)
 
 
 def as_tensor(value: Any) -> Tensor:
