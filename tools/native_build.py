@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-LAYOUTS = ("f32", "bf16", "f16", "mixed", "f64")
+LAYOUTS = ("f32", "bf16", "f16", "compact", "mixed", "f64")
 ISA_FLAGS: dict[str, dict[str, list[str]]] = {
     "x86_64": {
         "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
@@ -143,7 +143,7 @@ def cuda_objects(build: Build, nvcc: str, architectures: list[str]) -> list[str]
         build.compile([*command, f"-DFO_LAYOUT={layout}"], "csrc/cuda/kernels.cu", f".{layout}")
         for layout in LAYOUTS
     ]
-    return [*kernels, build.compile(command, "csrc/cuda/tables.cu")]
+    return kernels + [build.compile(command, f"csrc/cuda/{name}.cu") for name in ("tables", "sort")]
 
 
 @dataclass

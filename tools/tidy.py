@@ -9,10 +9,12 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tools.native_build import C_FLAGS, ROOT
+from tools.native_build import C_FLAGS, LAYOUTS, ROOT
 
 BUILD = ROOT / "build" / str(sys.implementation.cache_tag)
 TIDY = Path(sysconfig.get_path("scripts")) / "clang-tidy"
+# These compile no line that the other layouts do not.
+PLAIN_LAYOUTS = {f"-DFO_LAYOUT={name}" for name in LAYOUTS if name not in ("mixed", "f64")}
 
 
 def commands() -> list[tuple[str, list[str]]]:
@@ -20,10 +22,7 @@ def commands() -> list[tuple[str, list[str]]]:
     found = []
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         flags = entry["arguments"][1 : entry["arguments"].index("-MMD")]
-        layouts_add_nothing = {"-DFO_LAYOUT=f32", "-DFO_LAYOUT=bf16", "-DFO_LAYOUT=f16"} & set(
-            flags
-        )
-        if not entry["file"].endswith(".cu") and not layouts_add_nothing:
+        if not entry["file"].endswith(".cu") and PLAIN_LAYOUTS.isdisjoint(flags):
             found.append(
                 (
                     entry["file"],

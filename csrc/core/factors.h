@@ -5,15 +5,17 @@
 #include "core/elements.h"
 #include "core/matrices.h"
 
-/* A factoring task is a list of independent items, dealt out evenly to the tensor's chunks. */
+/* A factoring task is a list of independent items, dealt out to the tensor's chunks in
+ * multiples of the `members` that share a chunk. */
 typedef struct {
     int64_t begin, end;
 } item_range;
 
 FO_INLINE item_range items_of_chunk(const fo_plan *plan, int32_t tensor, int64_t chunk,
-                                    int64_t items) {
+                                    int64_t items, int members) {
     const int64_t chunks = plan->chunk_starts[tensor + 1] - plan->chunk_starts[tensor];
-    const int64_t share = (items + chunks - 1) / chunks, end = (chunk + 1) * share;
+    const int64_t share = (items + chunks * members - 1) / (chunks * members) * members,
+                  end = (chunk + 1) * share;
     const item_range range = {chunk * share, end < items ? end : items};
     return range;
 }
@@ -30,6 +32,7 @@ FO_INLINE real *band_sums(const fo_tensor *tensor, const fo_matrices *m) {
 
 FO_INLINE double sum_of(const real *first, int64_t count, int64_t stride) {
     double sum = 0;
+    FO_OVERLAP_LOADS
     for (int64_t i = 0; i < count; i++) sum += first[i * stride];
     return sum;
 }
@@ -45,19 +48,19 @@ FO_INLINE vec advance_mean(const coefficients *c, const fo_tensor *tensor, int o
     return mean;
 }
 
-/* FO_FINISH_ROWS: an item is one band of one matrix. */
-FO_INLINE void finish_band(const coefficients *c, const fo_tensor *tensor, const fo_matrices *m,
-                           int64_t item) {
+/* FO_FINISH_ROWS: an item is one row of one matrix. */
+FO_INLINE void finish_row(const coefficients *c, const fo_tensor *tensor, const fo_matrices *m,
+                          int64_t item) {
+    real *factor = row_scratch(tensor) + item;
+    const double sum = sum_of(factor, m->strips, m->count * m->rows);
+    *factor = vec_first(advance_mean(c, tensor, FO_ROW_MEANS, item, sum / (double)m->columns));
+}
+
+/* FO_SUM_BANDS: an item is one band of one matrix. */
+FO_INLINE void sum_band_means(const fo_tensor *tensor, const fo_matrices *m, int64_t item) {
     const int64_t matrix = item / m->bands, first = item % m->bands * FO_BAND;
-    double total = 0;
-    for (int64_t row = first; row < band_end(first, m->rows); row++) {
-        const int64_t line = matrix * m->rows + row;
-        real *factor = row_scratch(tensor) + line;
-        const double sum = sum_of(factor, m->strips, m->count * m->rows);
-        total += *factor =
-            vec_first(advance_mean(c, tensor, FO_ROW_MEANS, line, sum / (double)m->columns));
-    }
-    band_sums(tensor, m)[item] = (real)total;
+    band_sums(tensor, m)[item] = (real)sum_of(row_scratch(tensor) + matrix * m->rows + first,
+                                              band_end(first, m->rows) - first, 1);
 }
 
 /* FO_FINISH_COLUMNS: an item is one column of one matrix. */
@@ -72,15 +75,18 @@ FO_INLINE void finish_column(const coefficients *c, const fo_tensor *tensor, con
         vec_first(adafactor_column_factor(&c->rule.adafactor, mean, vec_splat((real)mean_of_rows)));
 }
 
-/* Member `member` of `members` does its share of a chunk's items in one of those two tasks. */
+/* Member `member` of `members` does its share of a chunk's items in one of those three tasks. */
 FO_INLINE void finish_lines(fo_task_kind kind, const fo_plan *plan, const coefficients *c,
                             int32_t which, int64_t chunk, int member, int members) {
     const fo_tensor *tensor = &plan->tensors[which];
     const fo_matrices m = matrices_of(plan->axes, tensor);
-    const item_range items = items_of_chunk(
-        plan, which, chunk, m.count * (kind == FO_FINISH_ROWS ? m.bands : m.columns));
+    const int64_t each = kind == FO_FINISH_ROWS ? m.rows
+                         : kind == FO_SUM_BANDS ? m.bands
+                                                : m.columns;
+    const item_range items = items_of_chunk(plan, which, chunk, m.count * each, members);
     for (int64_t item = items.begin + member; item < items.end; item += members) {
-        if (kind == FO_FINISH_ROWS) finish_band(c, tensor, &m, item);
+        if (kind == FO_FINISH_ROWS) finish_row(c, tensor, &m, item);
+        else if (kind == FO_SUM_BANDS) sum_band_means(tensor, &m, item);
         else finish_column(c, tensor, &m, item);
     }
 }

@@ -4,6 +4,13 @@
 #include "fused_optim/fused_optim.h"
 #include "lanes/lanes.h"
 
+#define WITH_CONSTANT_FORMAT(format, function, ...)                 \
+    do {                                                            \
+        if ((format) == FO_BF16) function(FO_BF16, __VA_ARGS__);    \
+        else if ((format) == FO_F16) function(FO_F16, __VA_ARGS__); \
+        else function(FO_DOUBLE ? FO_F64 : FO_F32, __VA_ARGS__);    \
+    } while (0)
+
 #if !FO_DOUBLE
 FO_INLINE vec decode_half(int format, vec_halves stored) {
     return format == FO_BF16 ? vec_from_bf16(stored) : vec_from_f16(stored);

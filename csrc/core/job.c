@@ -17,7 +17,7 @@ typedef struct {
  */
 typedef struct {
     size_t tensors, chunk_starts, groups, axes, sparse, uploaded;
-    size_t coefficients, chunk_sums, tensor_sums, factors, end;
+    size_t coefficients, chunk_sums, tensor_sums, entry_sums, factors, end;
     int32_t chunk_size;
 } memory_map;
 
@@ -39,6 +39,13 @@ static int64_t work_size(const fo_job *job, const fo_tensor *tensor) {
 static size_t scratch_bytes(const fo_tensor *tensor, int64_t size) {
     return aligned((size_t)size *
                    (tensor->format[FO_PARAM] == FO_F64 ? sizeof(double) : sizeof(float)));
+}
+
+/* A CPU sums a sparse gradient's repeats as it goes. A GPU does so first, in this much space. */
+static size_t entry_sum_bytes(const fo_job *job, const fo_tensor *tensor) {
+    const fo_sparse *sparse = sparse_of(job->sparse, tensor);
+    return sparse && job->backend->upload ? scratch_bytes(tensor, sparse->count * sparse->width)
+                                          : 0;
 }
 
 static size_t factor_bytes(const fo_job *job) {
@@ -90,7 +97,9 @@ static memory_map map_memory(const fo_job *job) {
     map.coefficients = map.uploaded;
     map.chunk_sums = map.coefficients + tensors * FO_COEFFICIENT_BYTES;
     map.tensor_sums = map.chunk_sums + (sums ? most_chunks * sizeof(fo_sums) : 0);
-    map.factors = map.tensor_sums + (sums ? tensors * sizeof(fo_sums) : 0);
+    map.factors = map.entry_sums = map.tensor_sums + (sums ? tensors * sizeof(fo_sums) : 0);
+    for (int32_t i = 0; job->sparse_count && i < job->tensor_count; i++)
+        map.factors += entry_sum_bytes(job, &job->tensors[i]);
     map.end = map.factors + factor_bytes(job);
     return map;
 }
@@ -102,21 +111,31 @@ fo_memory fo_memory_needed(const fo_job *job) {
     return (fo_memory){header + map.end, 0};
 }
 
+/* Whether the gradient has the parameter's format, and all state has the given one. */
+static bool has_formats(const fo_tensor *tensor, int state_format) {
+    bool all = tensor->format[FO_GRAD] == tensor->format[FO_PARAM];
+    for (int array = FO_STATE; array < FO_ACCUMULATOR; array++)
+        all &= !tensor->data[array] || tensor->format[array] == state_format;
+    return all;
+}
+
 static int layout_of(const fo_job *job, const fo_tensor *tensor) {
     const fo_stages *stages = &job->stages;
     const int format = tensor->format[FO_PARAM];
     if (format == FO_F64) return FO_LAYOUT_f64;
     const bool staged = (stages->grad_scale && !stages->keep_grads) ||
-                        stages->max_grad_value != 0 || tensor->arrays >= FO_BIT(FO_ACCUMULATOR);
-    /* A CPU expands int8 state outside its kernels. */
-    if (tensor->sparse || (tensor->compact && job->backend->upload)) return FO_LAYOUT_mixed;
-    if (staged || !tensor->data[FO_GRAD]) return FO_LAYOUT_mixed;
-    for (int array = FO_GRAD; array < FO_ACCUMULATOR; array++)
-        if (tensor->data[array] &&
-            tensor->format[array] != (format == FO_F16 && array >= FO_STATE ? FO_F32 : format))
-            return FO_LAYOUT_mixed;
-    if (format != FO_BF16) return format == FO_F32 ? FO_LAYOUT_f32 : FO_LAYOUT_f16;
-    return tensor->data[FO_ROW_MEANS] ? FO_LAYOUT_mixed : FO_LAYOUT_bf16; /* factors are fp32 */
+                        stages->max_grad_value != 0 ||
+                        (tensor->arrays & (FO_BIT(FO_ACCUMULATOR) | FO_BIT(FO_AVERAGE)));
+    if (staged || tensor->sparse || !tensor->data[FO_GRAD] ||
+        !has_formats(tensor, format == FO_BF16 ? FO_BF16 : FO_F32))
+        return FO_LAYOUT_mixed;
+    if (format == FO_F32) return FO_LAYOUT_f32;
+    if (format == FO_F16) return tensor->data[FO_MASTER] ? FO_LAYOUT_mixed : FO_LAYOUT_f16;
+    /* A CPU loads fp32 factors as it does any array, and expands int8 state outside its kernels. */
+    const bool on_cpu = !job->backend->upload;
+    if (on_cpu && tensor->data[FO_ROW_MEANS]) return FO_LAYOUT_mixed;
+    return tensor->data[FO_MASTER] || (tensor->compact && !on_cpu) ? FO_LAYOUT_compact
+                                                                   : FO_LAYOUT_bf16;
 }
 
 /* Fills the segments and gives the tensors in their order. `layouts` is scratch space. */
@@ -143,6 +162,21 @@ static const fo_tensor *sort_by_layout(const fo_job *job, fo_tensor *sorted, fo_
         place->size = work_size(job, place);
     }
     return sorted;
+}
+
+static fo_error sum_entries(const fo_job *job, const fo_plan *plan) {
+    fo_error error = NULL;
+    for (int32_t i = 0; job->sparse_count && i < job->tensor_count && !error; i++) {
+        const fo_tensor *tensor = &job->tensors[i];
+        const fo_sparse *sparse = sparse_of(job->sparse, tensor);
+        if (!sparse || sparse->count == 0) continue;
+        const fo_task task = {.kind = FO_SUM_ENTRIES,
+                              .segment = {.layout = layout_of(job, tensor)},
+                              .sparse = tensor->sparse - 1,
+                              .entry_elements = sparse->count * sparse->width};
+        error = job->backend->run(&job->runtime, plan, &task);
+    }
+    return error;
 }
 
 fo_error fo_begin(const fo_job *job) {
@@ -173,11 +207,16 @@ fo_error fo_begin(const fo_job *job) {
     if (job->sparse_count)
         memcpy(host + map.sparse, job->sparse, (size_t)job->sparse_count * sizeof(fo_sparse));
 
-    char *scratch = device + map.factors;
-    for (int32_t i = 0; map.end > map.factors && i < job->tensor_count; i++)
-        if (tensors[i].data[FO_ROW_MEANS])
-            scratch = attach_factors((fo_tensor *)(host + map.tensors) + i,
-                                     (fo_axis *)(host + map.axes), scratch);
+    char *sums = device + map.entry_sums, *factors = device + map.factors;
+    for (int32_t i = 0; map.end > map.entry_sums && i < job->tensor_count; i++) {
+        fo_tensor *tensor = (fo_tensor *)(host + map.tensors) + i;
+        if (tensor->sparse)
+            ((fo_sparse *)(host + map.sparse))[tensor->sparse - 1].sums = tensor->data[FO_GRAD] =
+                sums;
+        sums += entry_sum_bytes(job, tensor);
+        if (tensor->data[FO_ROW_MEANS])
+            factors = attach_factors(tensor, (fo_axis *)(host + map.axes), factors);
+    }
 
     work->plan = (fo_plan){
         .tensors = job->backend->upload ? (const fo_tensor *)(device + map.tensors) : tensors,
@@ -193,8 +232,9 @@ fo_error fo_begin(const fo_job *job) {
         .tensor_count = job->tensor_count,
         .chunk_size = map.chunk_size,
     };
-    return job->backend->upload ? job->backend->upload(&job->runtime, device, host, map.uploaded)
-                                : NULL;
+    if (!job->backend->upload) return NULL;
+    const fo_error error = job->backend->upload(&job->runtime, device, host, map.uploaded);
+    return error ? error : sum_entries(job, &work->plan);
 }
 
 /* Runs a task once for each layout in use, or once in all if the layout makes no difference. */

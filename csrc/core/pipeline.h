@@ -50,13 +50,21 @@ FO_INLINE bool pass_runs(fo_pass pass, const coefficients *c) {
 }
 
 FO_INLINE bool pass_knows(fo_pass pass, int array) {
-    if (array == FO_MASTER) return FO_THIS_LAYOUT == FO_LAYOUT_mixed && pass.rule != FO_RULE_norm;
+    if (array == FO_MASTER) return FO_COMPACT && pass.rule != FO_RULE_norm;
     if (array >= FO_ACCUMULATOR) return !FO_PLAIN && !(pass.measuring && array == FO_AVERAGE);
     if (array == FO_PARAM) return pass.rule != FO_RULE_norm;
     return array < FO_STATE + rule_state_count(pass.rule);
 }
 
+/* Where its state is stored exactly, LAMB writes it in the first pass. The second then needs no
+ * gradient. */
+FO_INLINE bool advances_early(int rule) {
+    return rule == FO_RULE_lamb &&
+           (FO_THIS_LAYOUT == FO_LAYOUT_f32 || FO_THIS_LAYOUT == FO_LAYOUT_f16);
+}
+
 FO_INLINE bool pass_reads(fo_pass pass, const coefficients *c, int array) {
+    if (advances_early(pass.rule) && array == FO_GRAD) return pass.measuring;
     if (pass.measuring && array == rule_scratch(pass.rule)) return false;
     if (pass.measuring && array != FO_GRAD && array != FO_ACCUMULATOR &&
         (c->actions & FO_MEASURE_ONLY_GRAD))
@@ -67,13 +75,15 @@ FO_INLINE bool pass_reads(fo_pass pass, const coefficients *c, int array) {
 
 FO_INLINE bool pass_writes(fo_pass pass, const coefficients *c, int array) {
     if (array == rule_scratch(pass.rule)) return pass.measuring;
+    if (advances_early(pass.rule) && array >= FO_STATE)
+        return pass.measuring && pass_knows(pass, array);
     if (pass.measuring || !pass_knows(pass, array)) return false;
     return FO_PLAIN && array < FO_STATE ? array == FO_PARAM : (c->writes & FO_BIT(array)) != 0;
 }
 
 FO_INLINE int format_of(const uint8_t *formats, int array) {
     if (FO_THIS_LAYOUT == FO_LAYOUT_mixed) return formats[array];
-    if (FO_THIS_LAYOUT == FO_LAYOUT_bf16) return FO_BF16;
+    if (FO_THIS_LAYOUT == FO_LAYOUT_bf16 || FO_THIS_LAYOUT == FO_LAYOUT_compact) return FO_BF16;
     if (FO_THIS_LAYOUT == FO_LAYOUT_f16 && array < FO_STATE) return FO_F16;
     return FO_DOUBLE ? FO_F64 : FO_F32;
 }
@@ -81,12 +91,15 @@ FO_INLINE int format_of(const uint8_t *formats, int array) {
 #if !FO_DOUBLE
 /* Parameters round to nearest, as in torch. State rounds stochastically, or slow averages freeze.
  */
+FO_INLINE bool rounds_to_nearest(int rule, const coefficients *c, int array) {
+    if (array == FO_PARAM) return !(c->actions & FO_ROUND_STOCHASTICALLY);
+    return array == FO_GRAD || array == rule_scratch(rule);
+}
+
 FO_INLINE vec_halves encode_array(int rule, const coefficients *c, int array, int format, vec x,
                                   vec_bits phase) {
     if (array == FO_MASTER) return vec_upper_halves(vec_to_bits(x));
-    const bool is_state = array >= FO_STATE && array != rule_scratch(rule);
-    if (!is_state && !(array == FO_PARAM && (c->actions & FO_ROUND_STOCHASTICALLY)))
-        return encode_nearest(format, x);
+    if (rounds_to_nearest(rule, c, array)) return encode_nearest(format, x);
     /* An odd multiple of a uniform seed is uniform, so each array gets noise of its own. */
     return encode_stochastic(format, x, phase + c->seed * (1U + 0x2545F492U * (unsigned)array));
 }
@@ -94,10 +107,7 @@ FO_INLINE vec_halves encode_array(int rule, const coefficients *c, int array, in
 
 /* The functions below take a bundle: `count` sets of one vec for each array, where `count` is a
  * constant. Each stage runs over the whole bundle, so that its branch is taken once. */
-#define FO_EACH(i, count) \
-    FO_UNROLL             \
-    for (int i = 0; i < (count); i++)
-enum { FO_LARGEST_BUNDLE = 4 };
+enum { FO_LARGEST_BUNDLE = 8 };
 
 /* The gradients as the rule sees them. Leaves gradient and accumulator as they are to be stored. */
 FO_INLINE void stage_gradients(const coefficients *c, vec (*values)[FO_ARRAYS], int count,

@@ -33,9 +33,11 @@ typedef struct {
 } fo_segment;
 
 typedef enum {
+    FO_SUM_ENTRIES, /* per sparse gradient, on a back end that uploads: values -> sums */
     FO_PREPARE,     /* per tensor: counters and options -> coefficients */
-    FO_SUM_SQUARES, /* per chunk, like the next two: the steps that factor a tensor */
+    FO_SUM_SQUARES, /* per chunk, like the next three: the steps that factor a tensor */
     FO_FINISH_ROWS,
+    FO_SUM_BANDS,
     FO_FINISH_COLUMNS,
     FO_MEASURE,     /* per chunk: arrays -> chunk_sums */
     FO_SUM_TENSORS, /* per tensor: chunk_sums -> tensor_sums */
@@ -48,10 +50,13 @@ typedef struct {
     fo_task_kind kind;
     int32_t rule;
     fo_segment segment;
+    int32_t sparse;         /* for FO_SUM_ENTRIES: which gradient, */
+    int64_t entry_elements; /* and how many values it has */
 } fo_task;
 
-#define FO_FACTORING_TASKS \
-    (FO_BIT(FO_SUM_SQUARES) | FO_BIT(FO_FINISH_ROWS) | FO_BIT(FO_FINISH_COLUMNS))
+#define FO_FACTORING_TASKS                                                    \
+    (FO_BIT(FO_SUM_SQUARES) | FO_BIT(FO_FINISH_ROWS) | FO_BIT(FO_SUM_BANDS) | \
+     FO_BIT(FO_FINISH_COLUMNS))
 #define FO_CHUNK_TASKS (FO_FACTORING_TASKS | FO_BIT(FO_MEASURE) | FO_BIT(FO_UPDATE))
 
 struct fo_backend {

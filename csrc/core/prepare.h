@@ -73,7 +73,7 @@ FO_INLINE fo_progress read_progress(const fo_stages *stages, const fo_tensor *te
                            : 0;
     at.divisors = 0;
     at.gradient_scale = 1;
-    at.idle = at.measures_only_grad = false;
+    at.idle = at.measures_only_grad = at.state_is_advanced = false;
     FO_UNROLL
     for (int i = 0; i < FO_MAX_SCALARS; i++) at.scalar[i] = COUNTER(counts, FO_SCALAR + i);
     at.single_precision = tensor->format[FO_SCALAR] != FO_F64;
@@ -217,6 +217,7 @@ FO_INLINE void conclude_tensor(int rule, const fo_plan *plan, const fo_segment *
     counters counts = read_counters(tensor);
     fo_progress at = read_progress(&plan->stages, tensor, group, &counts);
     const rule_options options = read_rule_options(group);
+    at.state_is_advanced = advances_early(rule);
     rule_conclude(rule, &c->rule, &options, &at, &plan->tensor_sums[index], (double)tensor->size);
     if (at.idle) c->writes = 0;
     keep_scalars(&counts, &at);

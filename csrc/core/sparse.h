@@ -3,15 +3,19 @@
 
 #include "core/pipeline.h"
 
-/* The first entry whose row is at least `row`. */
-FO_INLINE int64_t first_entry_from(const fo_sparse *sparse, int64_t row) {
+FO_INLINE int64_t count_below(const int64_t *ascending, int64_t count, int64_t limit) {
     int64_t low = 0;
-    for (int64_t count = sparse->count; count > 0; count /= 2)
-        if (sparse->rows[low + count / 2] < row) {
+    for (; count > 0; count /= 2)
+        if (ascending[low + count / 2] < limit) {
             low += count / 2 + 1;
             count--;
         }
     return low;
+}
+
+/* The first entry whose row is at least `row`. */
+FO_INLINE int64_t first_entry_from(const fo_sparse *sparse, int64_t row) {
+    return count_below(sparse->rows, sparse->count, row);
 }
 
 /* Of the entries for one row, the first does the work. */

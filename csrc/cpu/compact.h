@@ -20,7 +20,7 @@ FO_INLINE void compress_blocks(const coefficients *c, int array, void *data, int
                                int64_t index, const char *tile, size_t blocks) {
     words bf16 = {0};
     memcpy(&bf16, tile, blocks * FO_COMPACT_BLOCK * 2);
-    const words coarse = coarse_magnitude(c, array, bf16, words_iota() + (uint16_t)index);
+    const words coarse = coarse_magnitude(c, array, bf16, (uint32_t)index);
     words scale = coarse >> 3;
     FO_UNROLL
     for (int distance = 1; distance < FO_COMPACT_BLOCK; distance *= 2)
@@ -35,7 +35,6 @@ FO_INLINE void compress_blocks(const coefficients *c, int array, void *data, int
 FO_INLINE void recode_tile(const coefficients *shared, int array, void *data, int64_t begin,
                            int64_t end, char *tile, bool expanding) {
     const coefficients c = *shared;
-    if (begin < 0) __builtin_unreachable(); /* makes the divisions shifts */
     for (int64_t index = begin; index < end;) {
         char *part = tile + 2 * (index - begin);
         if (index % FO_COMPACT_ROW == 0 && index + FO_COMPACT_ROW <= end) {

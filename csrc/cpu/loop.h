@@ -107,13 +107,6 @@ FO_INLINE void store_as(int format, int rule, const coefficients *c, char *data,
     }
 }
 
-#define WITH_CONSTANT_FORMAT(format, function, ...)                 \
-    do {                                                            \
-        if ((format) == FO_BF16) function(FO_BF16, __VA_ARGS__);    \
-        else if ((format) == FO_F16) function(FO_F16, __VA_ARGS__); \
-        else function(FO_DOUBLE ? FO_F64 : FO_F32, __VA_ARGS__);    \
-    } while (0)
-
 FO_INLINE void load_lanes(fo_pass pass, const coefficients *c, const uint8_t *formats,
                           const fo_span *span, int64_t offset, stride by,
                           vec (*values)[FO_ARRAYS]) {

@@ -47,10 +47,11 @@ FO_INLINE void prefetch_row(const char *data, int64_t row, int64_t row_bytes) {
 }
 
 /* The dense gradient of some elements. `entry` is the first that can fall among them. */
-static void sum_entries(const fo_sparse *sparse, const char *values, int64_t entry, int64_t begin,
-                        int64_t end, char *tile) {
+static void sum_entries(const fo_sparse *sparse, int64_t entry, int64_t begin, int64_t end,
+                        char *tile) {
     memset(tile, 0, (size_t)(end - begin) * sizeof(real) + sizeof(vec));
     const int64_t width = sparse->width;
+    const char *values = sparse->values;
     for (; entry < sparse->count && sparse->rows[entry] * width < end; entry++) {
         if (entry + ENTRIES_AHEAD < sparse->count)
             prefetch_row(values, sparse->order[entry + ENTRIES_AHEAD],
@@ -82,7 +83,7 @@ FO_INLINE fo_span gathered_span(const fo_plan *plan, fo_pass pass, const coeffic
             const fo_sparse *sparse = sparse_of(plan->sparse, tensor);
             const int64_t entry =
                 part.entry < 0 ? first_entry_from(sparse, part.begin / sparse->width) : part.entry;
-            sum_entries(sparse, tensor->data[array], entry, part.begin, part.end, tile);
+            sum_entries(sparse, entry, part.begin, part.end, tile);
         } else {
             fo_gather(plan, tensor, array, part.begin, span.count, tile);
         }

@@ -80,6 +80,6 @@ static void sum_band(const fo_plan *plan, const coefficients *c, const fo_tensor
 static void sum_squares(const fo_plan *plan, const coefficients *c, int32_t which, int64_t chunk) {
     const fo_tensor *tensor = &plan->tensors[which];
     const fo_matrices m = matrices_of(plan->axes, tensor);
-    const item_range items = items_of_chunk(plan, which, chunk, m.count * m.bands);
+    const item_range items = items_of_chunk(plan, which, chunk, m.count * m.bands, 1);
     for (int64_t item = items.begin; item < items.end; item++) sum_band(plan, c, tensor, &m, item);
 }

@@ -5,12 +5,15 @@
 
 #include "cuda/launch.h"
 
+static fo_error error_of(cudaError_t status) {
+    return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+}
+
 template <typename... Parameters, typename... Arguments>
 static fo_error launch(void (*kernel)(Parameters...), fo_grid grid, const Arguments &...arguments) {
     kernel<<<static_cast<unsigned>(grid.blocks), FO_BLOCK_THREADS, 0,
              static_cast<cudaStream_t>(grid.stream)>>>(arguments...);
-    const cudaError_t status = cudaGetLastError();
-    return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+    return error_of(cudaGetLastError());
 }
 
 /* Every thread of the block must call this. Thread 0 gets the total, added in a fixed order. */

@@ -1,13 +1,13 @@
 /* Launches thread.h. Compiled once for each layout. */
 #include "cuda/device.cuh"
-#include "cuda/squares.h"
+#include "cuda/factored.h"
 #include "cuda/thread.h"
 
 namespace FO_JOIN(fo, FO_LAYOUT) {
 
 /* Caps registers at 96 or 168 a thread, so that an SM has at least 40 KB of Adam's loads in flight.
  */
-constexpr int RESIDENT_BLOCKS = MOST_PACKETS == 1 && FO_PLAIN ? 5 : 3;
+constexpr int RESIDENT_BLOCKS = !FO_PLAIN ? 3 : MOST_PACKETS == 2 || FO_COMPACT ? 4 : 5;
 
 template <int rule, bool measuring>
 __global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_BLOCKS) void chunk_kernel(
@@ -30,6 +30,12 @@ __global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_BLOCKS) void factor_kern
     factor_thread(&plan, &task, blockIdx.x, threadIdx.x);
 }
 
+__global__ __launch_bounds__(FO_BLOCK_THREADS,
+                             4) void entry_kernel(const __grid_constant__ fo_plan plan,
+                                                  const __grid_constant__ fo_task task) {
+    if constexpr (!FO_PLAIN) entry_thread(&plan, &task, blockIdx.x, threadIdx.x);
+}
+
 }
 
 fo_error FO_JOIN(fo_launch, FO_LAYOUT)(fo_grid grid, const fo_plan *plan, const fo_task *task) {
@@ -42,6 +48,7 @@ fo_error FO_JOIN(fo_launch, FO_LAYOUT)(fo_grid grid, const fo_plan *plan, const 
         return launch(chunk_kernel<FO_RULE_##name, true>, grid, *plan, task->segment);
     FO_RULES(UPDATE)
     FO_MEASURES(MEASURE)
+    if (task->kind == FO_SUM_ENTRIES) return launch(entry_kernel, grid, *plan, *task);
     return launch(FO_BIT(task->kind) & FO_FACTORING_TASKS ? factor_kernel : tensor_kernel, grid,
                   *plan, *task);
 }

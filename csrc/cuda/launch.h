@@ -33,6 +33,10 @@ typedef struct {
     int64_t blocks; /* of FO_BLOCK_THREADS threads */
 } fo_grid;
 
+static inline int64_t blocks_for(int64_t threads) {
+    return (threads + FO_BLOCK_THREADS - 1) / FO_BLOCK_THREADS;
+}
+
 /* Passes `packets` packets by value in a table of `table_bytes`, and copies them to `to`. */
 fo_error fo_launch_upload(fo_grid grid, fo_packet *to, const fo_packet *from, int32_t packets,
                           int32_t table_bytes);

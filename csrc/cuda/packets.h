@@ -1,7 +1,7 @@
 /* Moves one thread's elements between memory and registers, 16 bytes at a time. */
 #pragma once
 
-#include "core/compact.h"
+#include "core/pipeline.h"
 #include "cuda/launch.h"
 
 /* Elements that a thread handles at once: one packet of the narrowest format in the layout. */
@@ -16,6 +16,8 @@ typedef struct {
 } bundle;
 
 #ifdef __CUDACC__
+#include <cuda_bf16.h>
+
 /* Addresses come from a table, so nvcc must be told that they are global and move as one piece. */
 FO_INLINE fo_packet load_packet(const char *from) {
     FO_ASSUME_GLOBAL(from);
@@ -27,114 +29,109 @@ FO_INLINE fo_packet load_packet(const char *from) {
 FO_INLINE void store_packet(char *to, fo_packet x) {
     __stwb((uint4 *)to, make_uint4(x.word[0], x.word[1], x.word[2], x.word[3]));
 }
+
+FO_INLINE void prefetch(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
+/* One instruction rounds both. */
+FO_INLINE uint32_t nearest_pair(int format, float low, float high) {
+    const __nv_bfloat162_raw bf16 = __floats2bfloat162_rn(low, high);
+    const __half2_raw f16 = __floats2half2_rn(low, high);
+    return format == FO_BF16 ? bf16.x | bf16.y << 16 : f16.x | f16.y << 16;
+}
 #else
 FO_INLINE fo_packet load_packet(const char *from) { return *(const fo_packet *)from; }
 FO_INLINE void store_packet(char *to, fo_packet x) { *(fo_packet *)to = x; }
+FO_INLINE void prefetch(const void *address) {}
+#if !FO_DOUBLE
+FO_INLINE uint32_t nearest_pair(int format, float low, float high) {
+    return encode_nearest(format, low) | (uint32_t)encode_nearest(format, high) << 16;
+}
+#endif
 #endif
 
-FO_INLINE bundle load_bundle(const void *data, int format, int64_t index) {
-    const char *from = (const char *)data + index * format_bytes(format);
+FO_INLINE char *address_of(const fo_tensor *tensor, int array, int64_t offset) {
+    return (char *)tensor->data[array] + offset * format_bytes(format_of(tensor->format, array));
+}
+
+FO_INLINE bundle load_bundle(const fo_tensor *tensor, int array, int64_t offset) {
+    const char *from = address_of(tensor, array, offset);
     bundle stored = {{{{0}}}};
     stored.packet[0] = load_packet(from);
-    if (MOST_PACKETS == 2 && format == FO_F32)
+    if (MOST_PACKETS == 2 && format_of(tensor->format, array) == FO_F32)
         stored.packet[MOST_PACKETS - 1] = load_packet(from + sizeof(fo_packet));
     return stored;
 }
 
-FO_INLINE void store_bundle(void *data, int format, int64_t index, const bundle *stored) {
-    char *to = (char *)data + index * format_bytes(format);
+FO_INLINE void store_bundle(const fo_tensor *tensor, int array, int64_t offset,
+                            const bundle *stored) {
+    char *to = address_of(tensor, array, offset);
     store_packet(to, stored->packet[0]);
-    if (MOST_PACKETS == 2 && format == FO_F32)
+    if (MOST_PACKETS == 2 && format_of(tensor->format, array) == FO_F32)
         store_packet(to + sizeof(fo_packet), stored->packet[MOST_PACKETS - 1]);
 }
 
-FO_INLINE uint32_t byte_of(fo_packet packet, int lane) {
-    return packet.word[lane / 4] >> (lane % 4 * 8) & 0xFFU;
+/* Whether the arrays of a pass are dense and aligned. */
+FO_INLINE bool lies_in_packets(fo_pass pass, const fo_tensor *tensor) {
+    uintptr_t addresses = 0;
+    FO_EACH (array, FO_ARRAYS)
+        if (pass_knows(pass, array)) addresses |= (uintptr_t)tensor->data[array];
+    return !tensor->strided && addresses % sizeof(fo_packet) == 0;
 }
 
-FO_INLINE uint32_t half_of(fo_packet packet, int lane) {
-    return packet.word[lane / 2] >> (lane % 2 * 16) & 0xFFFFU;
-}
-
-/* Formats are told apart once for each bundle, not for each element. */
-FO_INLINE void unpack(const bundle *stored, int format, vec *lanes) {
+/* Formats and roundings are told apart once for each bundle, not for each element. */
+FO_INLINE void unpack(const bundle *stored, int format, vec (*values)[FO_ARRAYS], int array) {
     if (format_bytes(format) == sizeof(vec)) {
+        vec lanes[WIDTH];
         memcpy(lanes, stored, sizeof(bundle));
+        FO_EACH (lane, WIDTH) values[lane][array] = lanes[lane];
         return;
     }
 #if !FO_DOUBLE
-    FO_UNROLL
-    for (int known = FO_BF16; known <= FO_F16; known++) {
-        if (format != known) continue;
-        FO_UNROLL
-        for (int lane = 0; lane < WIDTH; lane++)
-            lanes[lane] = decode_half(known, (vec_halves)half_of(stored->packet[0], lane));
+    const uint32_t *pairs = stored->packet[0].word;
+    if (format == FO_BF16) {
+        FO_EACH (lane, WIDTH)
+            values[lane][array] = vec_from_bf16((vec_halves)(pairs[lane / 2] >> lane % 2 * 16));
+    } else {
+        FO_EACH (lane, WIDTH)
+            values[lane][array] = vec_from_f16((vec_halves)(pairs[lane / 2] >> lane % 2 * 16));
     }
 #endif
 }
 
-FO_INLINE bundle pack(int rule, const coefficients *c, int array, int format, int64_t index,
-                      const vec *lanes) {
+#if !FO_DOUBLE
+/* `format` is a constant. */
+FO_INLINE fo_packet pack_halves(int format, int rule, const coefficients *c, int64_t index,
+                                vec (*values)[FO_ARRAYS], int array) {
+    fo_packet halves = {{0}};
+    if (rounds_to_nearest(rule, c, array)) {
+        FO_EACH (pair, WIDTH / 2)
+            halves.word[pair] =
+                nearest_pair(format, values[pair * 2L][array], values[pair * 2 + 1][array]);
+    } else {
+        FO_EACH (lane, WIDTH)
+            halves.word[lane / 2] |=
+                (uint32_t)encode_array(rule, c, array, format, values[lane][array],
+                                       noise_phase(index) + noise_phase(lane))
+                << lane % 2 * 16;
+    }
+    return halves;
+}
+#endif
+
+FO_INLINE bundle pack(int format, int rule, const coefficients *c, int64_t index,
+                      vec (*values)[FO_ARRAYS], int array) {
     bundle stored = {{{{0}}}};
     if (format_bytes(format) == sizeof(vec)) {
-        memcpy(&stored, lanes, sizeof(bundle));
+        vec lanes[WIDTH];
+        FO_EACH (lane, WIDTH) lanes[lane] = values[lane][array];
+        memcpy(&stored, lanes, sizeof stored);
         return stored;
     }
 #if !FO_DOUBLE
-    FO_UNROLL
-    for (int known = FO_BF16; known <= FO_F16; known++) {
-        if (format != known) continue;
-        FO_UNROLL
-        for (int lane = 0; lane < WIDTH; lane++)
-            stored.packet[0].word[lane / 2] |=
-                (uint32_t)encode_array(rule, c, array, known, lanes[lane],
-                                       noise_phase(index + lane))
-                << (lane % 2 * 16);
-    }
+    stored.packet[0] = format == FO_BF16 ? pack_halves(FO_BF16, rule, c, index, values, array)
+                                         : pack_halves(FO_F16, rule, c, index, values, array);
 #endif
     return stored;
-}
-
-typedef struct __attribute__((aligned(8), may_alias)) {
-    uint32_t word[2];
-} block_codes;
-
-/* A block of int8 state as it is stored: its codes, then its scale. */
-FO_INLINE fo_packet load_block(void *data, int64_t index) {
-    FO_ASSUME_GLOBAL(data);
-    const block_codes codes = *(const block_codes *)codes_at(data, index);
-    const fo_packet block = {{codes.word[0], codes.word[1], *scale_at(data, index), 0}};
-    return block;
-}
-
-FO_INLINE fo_packet expand_block(fo_packet block) {
-    fo_packet bf16 = {{0}};
-    FO_UNROLL
-    for (int lane = 0; lane < FO_COMPACT_BLOCK; lane++)
-        bf16.word[lane / 2] |= (code_to_bf16(byte_of(block, lane), block.word[2]) & 0xFFFFU)
-                               << (lane % 2 * 16);
-    return bf16;
-}
-
-FO_INLINE void store_block(const coefficients *c, int array, void *data, int64_t index,
-                           fo_packet bf16) {
-    FO_ASSUME_GLOBAL(data);
-    words coarse[FO_COMPACT_BLOCK], scale = 0;
-    FO_UNROLL
-    for (int lane = 0; lane < FO_COMPACT_BLOCK; lane++) {
-        coarse[lane] = coarse_magnitude(c, array, half_of(bf16, lane), (words)index + lane);
-        scale = words_max(scale, coarse[lane] >> 3);
-    }
-    block_codes codes = {{0}};
-    FO_UNROLL
-    for (int lane = 0; lane < FO_COMPACT_BLOCK; lane++)
-        codes.word[lane / 4] |= code_of(c, array, half_of(bf16, lane), coarse[lane], scale)
-                                << (lane % 4 * 8);
-    *(block_codes *)codes_at(data, index) = codes;
-    *scale_at(data, index) = (uint8_t)scale;
-}
-
-FO_INLINE bool is_compact(fo_pass pass, const fo_tensor *tensor, int array) {
-    return FO_THIS_LAYOUT == FO_LAYOUT_mixed && (FO_BIT(array) & FO_STATE_BITS) &&
-           pass_knows(pass, array) && (tensor->compact & FO_BIT(array));
 }

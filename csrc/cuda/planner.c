@@ -4,10 +4,6 @@
  * would be replayed from an address that is long gone. */
 #include "cuda/launch.h"
 
-static int64_t blocks_for(int64_t threads) {
-    return (threads + FO_BLOCK_THREADS - 1) / FO_BLOCK_THREADS;
-}
-
 static int32_t chunk_size(int64_t total_elements) {
     int32_t size = FO_MIN_CHUNK;
     while (size < FO_MAX_CHUNK && total_elements / size > FO_ENOUGH_BLOCKS) size *= 2;
@@ -34,6 +30,7 @@ static int64_t blocks_in(const fo_task *task) {
     case FO_CONCLUDE: return blocks_for(task->segment.tensor_count);
     case FO_SUM_TENSORS: return task->segment.tensor_count;
     case FO_SUM_JOB: return 1;
+    case FO_SUM_ENTRIES: return blocks_for(task->entry_elements);
     default: return task->segment.chunk_count;
     }
 }

@@ -1,23 +1,21 @@
-/* 16-bit integer lanes, for the int8 format. A block is eight neighbouring lanes. On a CPU each
- * instruction set may replace the functions that move data between lanes. */
+/* 16-bit integer lanes, for the int8 format. A block is eight neighbouring lanes. C's operators
+ * serve where no lane overflows or shifts right, and the functions everywhere else. */
 #pragma once
 
 #include "lanes/lanes.h"
 
 #ifndef FO_VECTOR_BYTES
-typedef uint32_t words;
-
-FO_INLINE words words_if(bool condition, words x) { return condition ? x : 0; }
-FO_INLINE words words_max(words a, words b) { return a > b ? a : b; }
+#include "lanes/word_pairs.h"
 #else
 enum { FO_WORDS = FO_VECTOR_BYTES / 2 };
 
 typedef uint16_t words __attribute__((vector_size(FO_VECTOR_BYTES)));
 typedef uint8_t word_bytes __attribute__((vector_size(FO_WORDS)));
 
-FO_INLINE words words_if(__typeof__((words){0} < (words){0}) condition, words x) {
-    return (words)condition & x;
-}
+FO_INLINE words words_of(uint32_t x) { return (words){0} + (uint16_t)x; }
+FO_INLINE words words_add(words a, words b) { return a + b; }
+FO_INLINE words words_shift_right(words x, int bits) { return x >> bits; }
+FO_INLINE words words_unless_zero(words test, words x) { return (words)(test != 0) & x; }
 
 FO_INLINE words words_iota(void) {
     words index = {0};
@@ -39,6 +37,9 @@ FO_INLINE words words_swap(words x, int distance) {
 FO_INLINE words words_max(words a, words b) {
     return (words)_mm512_max_epu16((__m512i)a, (__m512i)b);
 }
+FO_INLINE words words_min(words a, words b) {
+    return (words)_mm512_min_epu16((__m512i)a, (__m512i)b);
+}
 FO_INLINE words words_widen(word_bytes x) { return (words)_mm512_cvtepu8_epi16((__m256i)x); }
 FO_INLINE word_bytes words_narrow(words x) { return (word_bytes)_mm512_cvtepi16_epi8((__m512i)x); }
 FO_INLINE words words_spread(uint32_t bytes) {
@@ -54,6 +55,9 @@ FO_INLINE uint32_t words_firsts(words x) {
 FO_INLINE words words_max(words a, words b) {
     return (words)_mm256_max_epu16((__m256i)a, (__m256i)b);
 }
+FO_INLINE words words_min(words a, words b) {
+    return (words)_mm256_min_epu16((__m256i)a, (__m256i)b);
+}
 FO_INLINE words words_widen(word_bytes x) { return (words)_mm256_cvtepu8_epi16((__m128i)x); }
 FO_INLINE word_bytes words_narrow(words x) {
     return (word_bytes)_mm_packus_epi16(_mm256_castsi256_si128((__m256i)x),
@@ -65,10 +69,11 @@ FO_INLINE words words_spread(uint32_t bytes) {
 }
 FO_INLINE uint32_t words_firsts(words x) { return x[0] | (uint32_t)x[8] << 8; }
 #else
-FO_INLINE words words_max(words a, words b) { return b + words_if(a > b, a - b); }
+FO_INLINE words words_max(words a, words b) { return b + ((words)(a > b) & (a - b)); }
+FO_INLINE words words_min(words a, words b) { return a ^ b ^ words_max(a, b); }
 FO_INLINE words words_widen(word_bytes x) { return __builtin_convertvector(x, words); }
 FO_INLINE word_bytes words_narrow(words x) { return __builtin_convertvector(x, word_bytes); }
-FO_INLINE words words_spread(uint32_t bytes) { return (words){0} + (uint16_t)(uint8_t)bytes; }
+FO_INLINE words words_spread(uint32_t bytes) { return words_of(bytes & 0xFFU); }
 FO_INLINE uint32_t words_firsts(words x) { return x[0]; }
 #endif
 #endif

@@ -49,6 +49,7 @@ FO_INLINE void lamb_conclude(lamb_coefficients *c, const lamb_options *o, fo_pro
     const bool trusts =
         (o->decay != 0 || o->use_nvlamb != 0) && sums->first != 0 && sums->second != 0;
     c->step_size = at->lr * (trusts ? sqrt(sums->first / sums->second) : 1);
+    if (at->state_is_advanced) c->first = c->second = decay_by(1);
 }
 
 FO_INLINE void lamb_update(const lamb_coefficients *c, vec *param, vec grad, lamb_state *s) {

@@ -36,7 +36,8 @@ typedef struct {
     fo_form form;
     bool measures_only_grad; /* prepare may set this, if the first pass needs no other array */
     bool idle; /* prepare or conclude may set this, if the update would change nothing */
-    bool single_precision; /* of the stored scalars */
+    bool single_precision;  /* of the stored scalars */
+    bool state_is_advanced; /* in conclude: the update gets the new state, and no gradient */
 } fo_progress;
 
 #define FO_STATE_BIT(rule, state) FO_BIT(offsetof(rule##_state, state) / sizeof(vec))

@@ -214,8 +214,8 @@ void Describer::add_sparse(Operands &operands, fo_tensor &entry, Table &table) {
     sparse_values_.push_back(grad._values());
     operands.present &= ~bit(FO_GRAD);
     entry.format[FO_GRAD] = format_of(param.scalar_type()) == FO_F64 ? FO_F64 : FO_F32;
-    entry.data[FO_GRAD] = values.numel() ? const_cast<void *>(values.const_data_ptr()) : nothing();
-    table.sparse.push_back({sorted.rows.const_data_ptr<int64_t>(),
+    entry.data[FO_GRAD] = nothing();
+    table.sparse.push_back({values.const_data_ptr(), sorted.rows.const_data_ptr<int64_t>(),
                             sorted.order.const_data_ptr<int64_t>(), sorted.rows.numel(), width,
                             static_cast<fo_format>(format_of(values.scalar_type())),
                             rule_.zero_grad(settings_.groups[entry.group])});

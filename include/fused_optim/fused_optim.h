@@ -100,14 +100,16 @@ typedef struct {
 /* int8 state is rows of 128 codes followed by a scale for each block of 8. */
 enum { FO_COMPACT_BLOCK = 8, FO_COMPACT_ROW = 128, FO_COMPACT_ROW_BYTES = 144 };
 
-/* A row-sparse gradient. Its values, `count` x `width` and dense, are the tensor's FO_GRAD, whose
- * format is that of their sums: FO_F32 or FO_F64. With int8 state, `width` is a multiple of 8. */
+/* A row-sparse gradient. Its tensor's FO_GRAD is any address but NULL, and has the format of the
+ * sums of repeated rows: FO_F32 or FO_F64. With int8 state, `width` is a multiple of 8. */
 typedef struct {
+    const void *values;   /* `count` x `width`, dense */
     const int64_t *rows;  /* ascending, and all in range */
     const int64_t *order; /* which values belong to each of those */
     int64_t count, width;
     fo_format format;
     fo_zero_grad zero_grad;
+    void *sums; /* the library's own */
 } fo_sparse;
 
 /* One parameter. Operands that it lacks are NULL; single numbers are FO_F32 or FO_F64. */

@@ -1,0 +1,132 @@
+/* Reads a thread's inputs: a bundle where the arrays allow it, and else one element. */
+#pragma once
+
+#include "core/factors.h"
+#include "cuda/compact.h"
+#include "cuda/packets.h"
+#include "cuda/sparse.h"
+
+#define FACTOR_BITS (FO_BIT(FO_ROW_FACTORS) | FO_BIT(FO_COLUMN_FACTORS))
+
+/* A copy, so that stores to the arrays do not force it to be read again. Factors have their own
+ * loads, and so do not count as strided. */
+FO_INLINE fo_tensor local_tensor(const fo_plan *plan, int32_t which) {
+    fo_tensor tensor = plan->tensors[which];
+    if (tensor.data[FO_ROW_MEANS]) tensor.strided &= ~FACTOR_BITS;
+    return tensor;
+}
+
+FO_INLINE bool has_factors(fo_pass pass, const fo_tensor *tensor) {
+    return pass.rule == FO_RULE_adafactor && tensor->data[FO_ROW_MEANS];
+}
+
+FO_INLINE bool loads_array(fo_pass pass, const coefficients *c, const fo_tensor *tensor,
+                           int array) {
+    return pass_reads(pass, c, array) &&
+           !((FO_BIT(array) & FACTOR_BITS) && has_factors(pass, tensor));
+}
+
+/* Whether bundles that start at multiples of WIDTH can be loaded. */
+FO_INLINE bool moves_in_bundles(fo_pass pass, const fo_plan *plan, const fo_tensor *tensor) {
+    return lies_in_packets(pass, tensor) &&
+           (FO_PLAIN || !tensor->sparse || sparse_of(plan->sparse, tensor)->width % WIDTH == 0);
+}
+
+typedef struct {
+    real row[WIDTH], column[WIDTH];
+} factors;
+
+/* `count` is a constant. */
+FO_INLINE factors load_factors(const fo_plan *plan, const fo_tensor *tensor, int64_t index,
+                               int count) {
+    const fo_axis *axes = plan->axes + tensor->first_axis;
+    const int64_t columns = axes[0].size, rows = axes[1].size, line = index / columns;
+    const int64_t matrix = line < rows ? 0 : line / rows;
+    const real *of_row = row_scratch(tensor) + line;
+    const real *of_columns = column_scratch(tensor) + matrix * columns;
+    FO_ASSUME_GLOBAL(of_row);
+    FO_ASSUME_GLOBAL(of_columns);
+    int64_t column = index - line * columns, row = line - matrix * rows;
+    factors found = {{0}};
+    if (column + count <= columns) {
+        FO_EACH (i, count) {
+            found.row[i] = *of_row;
+            found.column[i] = of_columns[column + i];
+        }
+        return found;
+    }
+    FO_EACH (i, count) {
+        found.row[i] = *of_row;
+        found.column[i] = of_columns[column];
+        if (++column < columns) continue;
+        column = 0;
+        of_row++;
+        if (++row < rows) continue;
+        row = 0;
+        of_columns += columns;
+    }
+    return found;
+}
+
+FO_INLINE void place_factors(const factors *found, vec (*values)[FO_ARRAYS], int count) {
+    FO_EACH (i, count) {
+        values[i][FO_ROW_FACTORS] = found->row[i];
+        values[i][FO_COLUMN_FACTORS] = found->column[i];
+    }
+}
+
+/* The loads alone. Nothing waits for them before unpack_bundles. */
+FO_INLINE void load_bundles(fo_pass pass, const coefficients *c, const fo_tensor *tensor, place at,
+                            bundle *stored) {
+    FO_EACH (array, FO_ARRAYS) {
+        const bundle zeros = {{{{0}}}};
+        stored[array] = zeros;
+        if (!loads_array(pass, c, tensor, array)) continue;
+        if (is_compact(pass, tensor, array))
+            stored[array].packet[0] = load_block(tensor->data[array], at.index);
+        else stored[array] = load_bundle(tensor, array, array == FO_GRAD ? at.grad : at.index);
+    }
+}
+
+FO_INLINE void prefetch_bundles(fo_pass pass, const coefficients *c, const fo_tensor *tensor,
+                                int64_t index) {
+    FO_EACH (array, FO_ARRAYS)
+        if (loads_array(pass, c, tensor, array))
+            prefetch(is_compact(pass, tensor, array) ? (char *)codes_at(tensor->data[array], index)
+                                                     : address_of(tensor, array, index));
+}
+
+FO_INLINE void unpack_bundles(fo_pass pass, const fo_tensor *tensor, bundle *stored,
+                              vec (*values)[FO_ARRAYS]) {
+    FO_EACH (array, FO_ARRAYS) {
+        if (is_compact(pass, tensor, array))
+            stored[array].packet[0] = expand_block(stored[array].packet[0]);
+        unpack(&stored[array], format_of(tensor->format, array), values, array);
+    }
+}
+
+/* Where one element lies in each array. */
+FO_INLINE void find_offsets(const fo_plan *plan, const fo_tensor *tensor, place at,
+                            int64_t *offsets) {
+    FO_EACH (array, FO_ARRAYS) offsets[array] = array == FO_GRAD ? at.grad : at.index;
+    FO_EACH (array, FO_ARRAYS)
+        if (tensor->strided & FO_BIT(array)) offsets[array] = 0;
+    FO_NO_UNROLL
+    for (int i = 0; tensor->strided && i < tensor->axis_count; i++) {
+        const fo_axis *axis = &plan->axes[tensor->first_axis + i];
+        const int64_t position = at.index % axis->size;
+        at.index /= axis->size;
+        FO_EACH (array, FO_ARRAYS)
+            if (tensor->strided & FO_BIT(array)) offsets[array] += position * axis->stride[array];
+    }
+}
+
+/* All but factors, and int8 state, which comes in blocks. */
+FO_INLINE void load_elements(fo_pass pass, const coefficients *c, const fo_tensor *tensor,
+                             const int64_t *offsets, vec *values) {
+    FO_EACH (array, FO_ARRAYS)
+        values[array] = loads_array(pass, c, tensor, array) && !is_compact(pass, tensor, array)
+                            ? load_element(tensor->data[array], format_of(tensor->format, array),
+                                           offsets[array])
+                            : 0;
+}
