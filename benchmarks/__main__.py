@@ -14,16 +14,14 @@ import torch
 from benchmarks.cases import CASES, Case, Step, make_params
 from benchmarks.floor import floor
 from benchmarks.timing import race
-from benchmarks.workloads import EXTRA_WORKLOADS, WORKLOADS
+from benchmarks.workloads import EXTRA_WORKLOADS, WORKLOADS, shapes_of
 from fused_optim._native import ISA
-
-SHAPES = WORKLOADS | EXTRA_WORKLOADS
 
 
 def measure(
     case: Case, workload: str, dtype: torch.dtype, args: argparse.Namespace
 ) -> dict[str, Any]:
-    shapes = case.shapes(SHAPES[workload])
+    shapes = case.shapes(shapes_of(workload))
     params = make_params(shapes, dtype, args.device, args.form)
     case = replace(case, group_each=args.form == "group-each")
     ours = case.ours(params)
@@ -57,7 +55,8 @@ def describe(row: dict[str, Any]) -> str:
     ours, peer = row["seconds"]["ours"], row["seconds"][row["peer"]]
     line = (
         f"{row['optimizer']:<16}{row['dtype']:<10}{row['workload']:<10}{ours['wall'] * 1e3:>10.4f}"
-        f"{peer['wall'] * 1e3:>11.4f} {row['peer']:<9}{row['ratio']:>7.2f}x{row['share_of_floor']:>7.0%}"
+        f"{peer['wall'] * 1e3:>11.4f} {row['peer']:<9}"
+        f"{row['ratio']:>7.2f}x{row['share_of_floor']:>7.0%}"
     )
     if ours["device"] is None:
         return line
@@ -76,10 +75,15 @@ def main() -> None:
         choices=["float32", "bfloat16", "float16", "float64"],
         default=["float32", "bfloat16"],
     )
-    parser.add_argument("--workload", nargs="+", choices=SHAPES, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workload",
+        nargs="+",
+        default=list(WORKLOADS),
+        help=f"{', '.join(WORKLOADS | EXTRA_WORKLOADS)}, timm:MODEL or transformers:MODEL_TYPE",
+    )
     parser.add_argument(
         "--form",
-        choices=["channels-last", "group-each", "subnormal"],
+        choices=["channels-last", "group-each", "subnormal", "zeros"],
         help="another arrangement of the same shapes",
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -96,22 +100,22 @@ def main() -> None:
     machine = {"torch": torch.__version__, "device": processor, "threads": args.threads}
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
     print(
-        f"{'optimizer':<16}{'dtype':<10}{'workload':<10}{'ours, ms':>10}{'peer, ms':>11}{'ratio':>18}{'floor':>7}"
+        f"{'optimizer':<16}{'dtype':<10}{'workload':<10}"
+        f"{'ours, ms':>10}{'peer, ms':>11}{'ratio':>18}{'floor':>7}"
     )
     rows = []
     for name in args.optimizer:
         for dtype in args.dtype:
             for workload in args.workload:
-                if not CASES[name].shapes(SHAPES[workload]):
+                if not CASES[name].shapes(shapes_of(workload)):
                     continue
                 row = {"optimizer": name, "dtype": dtype, "workload": workload}
                 rows.append(row | measure(CASES[name], workload, getattr(torch, dtype), args))
                 print(describe(rows[-1]), flush=True)
                 if args.json:
                     args.json.write_text(json.dumps({**machine, "results": rows}, indent=1))
-    print(
-        f"Geometric mean of the ratios: {statistics.geometric_mean(row['ratio'] for row in rows):.2f}x"
-    )
+    mean = statistics.geometric_mean(row["ratio"] for row in rows)
+    print(f"Geometric mean of the ratios: {mean:.2f}x")
 
 
 if __name__ == "__main__":

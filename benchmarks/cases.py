@@ -29,7 +29,8 @@ def make_params(shapes: Shapes, dtype: torch.dtype, device: str, form: str | Non
         channels_last = form == "channels-last" and len(shape) == 4
         return tensor.contiguous(memory_format=torch.channels_last) if channels_last else tensor
 
-    grads = pool.flip(0) * (1e-20 if form == "subnormal" else 0.01)  # then their squares are
+    # The squares of the first are subnormal. Zeros are what most rows of an embedding get.
+    grads = pool.flip(0) * {"subnormal": 1e-20, "zeros": 0}.get(form or "", 0.01)
     params: Params = [torch.nn.Parameter(filled(shape, pool)) for shape in shapes]
     for param in params:
         param.grad = filled(tuple(param.shape), grads)
@@ -139,7 +140,10 @@ class Case:
         }.get(self.optimizer, [update])
 
 
-_PLAIN = "Adam AdamW Adagrad RMSprop Adadelta Adamax NAdam RAdam Rprop ASGD Lion Ftrl LAMB NovoGrad Adafactor Muon"
+_PLAIN = (
+    "Adam AdamW Adagrad RMSprop Adadelta Adamax NAdam RAdam Rprop ASGD "
+    "Lion Ftrl LAMB NovoGrad Adafactor Muon"
+)
 CASES = {
     "SGD": Case("SGD", {"momentum": 0.9}),
     "SGD-plain": Case("SGD"),

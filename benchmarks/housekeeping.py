@@ -1,5 +1,6 @@
 """python -m benchmarks.housekeeping: all that surrounds AdamW's steady step, and its scaling."""
 
+import argparse
 from types import ModuleType
 
 import torch
@@ -31,9 +32,12 @@ def chores(optim: ModuleType, params: Params, **options: bool) -> dict[str, Step
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    device = parser.parse_args().device
     print("Torch's faster path over ours:")
     for workload in ("tiny", "many", "resnet50"):
-        params = make_params(WORKLOADS[workload], torch.float32, "cpu")
+        params = make_params(WORKLOADS[workload], torch.float32, device)
         all_chores = {
             "ours": chores(fused_optim, params),
             "default": chores(torch.optim, params),
@@ -43,7 +47,7 @@ def main() -> None:
             ours, *peers = (
                 time.wall
                 for time in race(
-                    {who: each[name] for who, each in all_chores.items()}, "cpu", 7
+                    {who: each[name] for who, each in all_chores.items()}, device, 7
                 ).values()
             )
             print(
@@ -57,10 +61,10 @@ def main() -> None:
         ("elements", [(2**21,)] * 8, [(10 * 2**21,)] * 8),
     ]:
         steps = {
-            str(i): fused_optim.AdamW(make_params(list(shapes), torch.float32, "cpu")).step
+            str(i): fused_optim.AdamW(make_params(list(shapes), torch.float32, device)).step
             for i, shapes in enumerate((small, large))
         }
-        before, after = (time.wall for time in race(steps, "cpu", 7).values())
+        before, after = (time.wall for time in race(steps, device, 7).values())
         print(f"{name:<10}{after / before:>6.1f}x")
 
 

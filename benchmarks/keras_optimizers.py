@@ -1,4 +1,4 @@
-"""Times `apply` of the Keras optimizers against Keras's own: python -m benchmarks.keras_optimizers"""
+"""python -m benchmarks.keras_optimizers: `apply` against that of Keras's own optimizers."""
 
 import argparse
 import functools

@@ -85,7 +85,8 @@ def main() -> None:
             finals[name] = mean[-1]
             seeds = " ".join(f"{losses[-1]:.4f}" for losses in curves)
             print(
-                f"lr {lr:<8}{name:<30}{mean[-1]:.4f}{mean[-1] / finals['fp32'] - 1:>+9.2%}   seeds: {seeds}",
+                f"lr {lr:<8}{name:<30}{mean[-1]:.4f}{mean[-1] / finals['fp32'] - 1:>+9.2%}"
+                f"   seeds: {seeds}",
                 flush=True,
             )
             axes.plot(range(EVERY, args.steps + 1, EVERY), mean, label=name, linewidth=1)

@@ -1,4 +1,4 @@
-"""python -m benchmarks.sparse: a step on an embedding table, from the gradient that autograd gives."""
+"""python -m benchmarks.sparse: a step on an embedding table, from autograd's gradient."""
 
 import argparse
 
@@ -39,7 +39,7 @@ def main() -> None:
         }
         ours, peer, larger = (time.wall * 1e3 for time in race(steps, args.device, 21).values())
         print(
-            f"{name:<12}{ours:>10.2f}{peer:>11.2f}{peer / ours:>7.1f}x{larger:>27.2f}", flush=True
+            f"{name:<12}{ours:>10.3f}{peer:>11.3f}{peer / ours:>7.1f}x{larger:>27.3f}", flush=True
         )
         del steps
 

@@ -67,7 +67,8 @@ def main() -> None:
     elements = sum(torch.Size(shape).numel() for shape in shapes)
     fused = torch.optim.AdamW(make_params(shapes, torch.float32, args.device), fused=True).step
     print(
-        f"{'':<30}{'ms':>8}{'against torch fused fp32':>26}   bytes a parameter; with step_in_backward; its peak"
+        f"{'':<30}{'ms':>8}{'against torch fused fp32':>26}"
+        "   bytes a parameter; with step_in_backward; its peak"
     )
     for name in args.format:
         dtype, options = FORMATS[name]
@@ -85,7 +86,7 @@ def main() -> None:
             f"{size / elements:.2f}"
             for size in (bytes_held(optimizer), *bytes_in_backward(optimizer))
         )
-        print(f"{name:<30}{ours * 1e3:>8.1f}{peer / ours:>25.2f}x   {sizes}", flush=True)
+        print(f"{name:<30}{ours * 1e3:>8.2f}{peer / ours:>25.2f}x   {sizes}", flush=True)
         for package, seconds in zip(list(steps)[2:], others, strict=True):
             print(f"  {package}'s AdamW8bit takes {seconds / ours:.1f}x as long")
         del optimizer, steps

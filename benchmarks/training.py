@@ -1,5 +1,6 @@
-"""python -m benchmarks.training: whole training steps, to show how much of the gain reaches a user."""
+"""python -m benchmarks.training: whole training steps, to show the gain that reaches a user."""
 
+import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -88,8 +89,8 @@ def training_step(
     return step
 
 
-def main() -> None:
-    races = {
+def contenders() -> dict[str, dict[str, Callable[[], None]]]:
+    return {
         "LoRA, AdamW with clipping": {
             "ours": training_step(lora, fused_optim.AdamW, max_grad_norm=1.0),
             "torch": training_step(lora, torch.optim.AdamW, clip=True),
@@ -100,15 +101,21 @@ def main() -> None:
             "torch": training_step(embeddings, torch.optim.Adagrad),
         },
     }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    device = parser.parse_args().device
+    with torch.device(device):
+        races = contenders()
     for name, steps in races.items():
-        times = race(steps, "cpu", 21)
-        print(
-            f"{name}:",
-            ", ".join(
-                f"{who} {time.wall * 1e3:.1f} ms ({time.wall / times['ours'].wall:.2f}x)"
-                for who, time in times.items()
-            ),
+        times = race(steps, device, 21)
+        results = (
+            f"{who} {time.wall * 1e3:.2f} ms ({time.wall / times['ours'].wall:.2f}x)"
+            for who, time in times.items()
         )
+        print(f"{name}: {', '.join(results)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
 """The shapes of each workload's parameters."""
 
+import functools
+import importlib
 from itertools import pairwise
+
+import torch
 
 Shapes = list[tuple[int, ...]]
 
@@ -63,3 +67,19 @@ EXTRA_WORKLOADS: dict[str, Shapes] = {
         )
     ],
 }
+
+
+@functools.cache
+def shapes_of(name: str) -> Shapes:
+    """A workload of this file, or a library's model: timm:convnext_tiny, transformers:bert."""
+    library, _, model = name.rpartition(":")
+    if not library:
+        return (WORKLOADS | EXTRA_WORKLOADS)[name]
+    module = importlib.import_module(library)
+    with torch.device("meta"):
+        network = (
+            module.create_model(model)
+            if library == "timm"
+            else module.AutoModel.from_config(module.AutoConfig.for_model(model))
+        )
+    return [tuple(param.shape) for param in network.parameters()]

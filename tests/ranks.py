@@ -1,4 +1,4 @@
-"""A pool of gloo processes on loopback, kept for all the tests of a module."""
+"""A pool of processes on loopback, kept for all the tests of a module."""
 
 import datetime
 import os
@@ -11,11 +11,18 @@ import torch.multiprocessing
 TIMEOUT = 120
 
 
-def serve(rank, size, rendezvous, connection):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def place():
+    """Where this rank's tensors belong."""
+    return "cuda" if dist.get_backend() == "nccl" else "cpu"
+
+
+def serve(backend, rank, size, rendezvous, connection):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
     torch.set_num_threads(1)
     dist.init_process_group(
-        "gloo",
+        backend,
         init_method=f"file://{rendezvous}",
         rank=rank,
         world_size=size,
@@ -32,13 +39,13 @@ def serve(rank, size, rendezvous, connection):
 
 
 class Ranks:
-    def __init__(self, size, folder):
+    def __init__(self, size, folder, backend="gloo"):
         context = torch.multiprocessing.get_context("spawn")
         pipes = [context.Pipe() for _ in range(size)]
         self.connections = [ours for ours, _ in pipes]
         self.processes = [
             context.Process(
-                target=serve, args=(rank, size, folder / "rendezvous", theirs), daemon=True
+                target=serve, args=(backend, rank, size, folder / "rendezvous", theirs), daemon=True
             )
             for rank, (_, theirs) in enumerate(pipes)
         ]

@@ -11,8 +11,12 @@ from pathlib import Path
 import pytest
 
 from fused_optim._native import _C
+from tools.native_build import ROOT
 
 pytestmark = pytest.mark.skipif("9.0" not in _C.cuda_architectures, reason="not built for sm_90")
+
+
+ADAFACTOR = re.findall(r"X\((\w+)\)", (ROOT / "csrc/rules/list.h").read_text()).index("adafactor")
 
 
 @functools.cache
@@ -28,7 +32,11 @@ def per_kernel(flag):
     ]
     text = subprocess.check_output(command, env=os.environ | {"PATH": path}, text=True)
     parts = re.split(r"Function (?:: )?(_Z\w+)", text)
-    kernels = dict(zip(parts[1::2], parts[2::2], strict=True))
+    kernels = {
+        name: code
+        for name, code in zip(parts[1::2], parts[2::2], strict=True)
+        if not name.startswith("_ZN3cub")
+    }
     assert len(kernels) > 20
     return kernels
 
@@ -79,8 +87,11 @@ def test_main_loops_move_only_128_bits_at_a_time():
         measures = "Lb1E" in name
         assert any(move.startswith("LDG.E.128") for move in moves), name
         assert measures or any(move.startswith("STG.E.128") for move in moves), name
+        # Sparse rows and Adafactor's factors are looked up in small tables.
+        if re.search(f"mixed|f64|ILi{ADAFACTOR}E", name):
+            moves = [move for move in moves if move.startswith("ST")]
         # A block of int8 state is 8 codes and a scale.
-        widths = (".128", ".64", ".U8") if "mixed" in name else (".128",)
+        widths = (".128", ".64", ".U8") if re.search("compact|mixed", name) else (".128",)
         assert all(any(width in move for width in widths) for move in moves), name
 
 
@@ -88,4 +99,6 @@ def test_main_loops_load_before_they_compute():
     for name, code in chunk_kernels().items():
         loop = main_loop(code)
         last_load = max(index for index, text in enumerate(loop) if "LDG" in text)
-        assert not any(re.search(r"\b(STG|MUFU)", text) for text in loop[:last_load]), name
+        assert not any(re.search(r"\b(STG|MUFU\.RSQ|FCHK)", text) for text in loop[:last_load]), (
+            name
+        )

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import fused_optim
 from cases import ONE_EACH, Case
 from helpers import assert_identical, make_params, set_grads
-from ranks import Ranks
+from ranks import Ranks, place
 from test_stages import ALL
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -26,6 +26,17 @@ pytestmark = pytest.mark.xdist_group("ranks")
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     ranks = Ranks(2, tmp_path_factory.mktemp("ranks"))
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture(scope="module", params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def ranks(request, tmp_path_factory):
+    """NCCL needs a GPU for each rank."""
+    if request.param == "gloo":
+        yield request.getfixturevalue("two")
+        return
+    ranks = Ranks(min(2, torch.cuda.device_count()), tmp_path_factory.mktemp("ranks"), "nccl")
     yield ranks
     ranks.close()
 
@@ -42,10 +53,10 @@ def like(value, param):
     )
 
 
-def dtensors_match(case, stages, mesh_shape=(2,)):
+def dtensors_match(case, stages, mesh_shape=None):
     """Uneven and empty shards, a replica and a plain tensor."""
-    mesh = init_device_mesh("cpu", mesh_shape)
-    single = make_params(dtype=torch.float64, shapes=[(7, 6), (1, 9), (6, 5), (4, 4), (3, 8)])
+    mesh = init_device_mesh(place(), mesh_shape or (dist.get_world_size(),))
+    single = make_params(place(), torch.float64, [(7, 6), (1, 9), (6, 5), (4, 4), (3, 8)])
     if case.name == "Adafactor":
         placements = [[Replicate()]] * 4
     elif mesh.ndim == 1:
@@ -70,7 +81,7 @@ def dtensors_match(case, stages, mesh_shape=(2,)):
         for param, twin in zip(spread, single, strict=True):
             param.grad = like(twin.grad, param)
         if mesh.ndim == 1:  # as sequence parallelism leaves it
-            spread[3].grad = DTensor.from_local(single[3].grad / 2, mesh, [Partial()])
+            spread[3].grad = DTensor.from_local(single[3].grad / mesh.size(), mesh, [Partial()])
         ours.step()
         oracle.step()
     limit = 2e-4 if case.name == "Muon" else 1e-9
@@ -91,9 +102,9 @@ CASES = [*ONE_EACH, Case("Muon"), Case("LAMB"), Case("NovoGrad", {"norm_type": 0
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_dtensors(case, two):
-    two.run(dtensors_match, case, {})
-    two.run(dtensors_match, case, ALL)
+def test_dtensors(case, ranks):
+    ranks.run(dtensors_match, case, {})
+    ranks.run(dtensors_match, case, ALL)
 
 
 @pytest.mark.slow
@@ -139,12 +150,12 @@ def make_model(dtype=torch.float64):
 
 
 def sharded(model):
-    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    fully_shard(model, mesh=init_device_mesh(place(), (dist.get_world_size(),)))
     return model
 
 
 def data_parallel_matches(kind):
-    single = make_model()
+    single = make_model().to(place())
     options = {"lr": 0.05, "eps": 0.01} | ({} if kind == "zero" else {"max_grad_norm": 0.1})
     model = (sharded if kind == "fsdp" else nn.parallel.DistributedDataParallel)(
         copy.deepcopy(single)
@@ -160,7 +171,8 @@ def data_parallel_matches(kind):
         return fused_optim.AdamW(model.parameters(), **options)
 
     ours, oracle = make(), torch.optim.AdamW(single.parameters(), lr=0.05, eps=0.01)
-    for index, batch in enumerate(torch.randn(6, 2, 4, 5, dtype=torch.float64)):
+    batches = torch.randn(6, dist.get_world_size(), 4, 5, dtype=torch.float64).to(place())
+    for index, batch in enumerate(batches):
         model(batch[dist.get_rank()]).square().mean().backward()
         single(batch).square().mean().backward()
         nn.utils.clip_grad_norm_(single.parameters(), 0.1)
@@ -181,8 +193,8 @@ def data_parallel_matches(kind):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "zero", "fsdp"])
-def test_data_parallel(kind, two):
-    two.run(data_parallel_matches, kind)
+def test_data_parallel(kind, ranks):
+    ranks.run(data_parallel_matches, kind)
 
 
 def evaluation_sees_the_averages_and_leaves_no_trace():

@@ -1,13 +1,17 @@
 """What only a GPU can show: streams, graphs, synchronisation and several devices."""
 
 import contextlib
+import subprocess
+import sys
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 import fused_optim
-from cases import ONE_EACH, Case, every_optimizer
+from cases import CASES, ONE_EACH, Case, every_optimizer
 from helpers import (
+    HALVES,
     assert_identical,
     assert_matches,
     clones,
@@ -17,6 +21,7 @@ from helpers import (
     train,
     twins,
 )
+from test_sparse import sparse_grad
 from test_stages import ALL
 
 pytestmark = pytest.mark.gpu
@@ -123,3 +128,54 @@ def test_clip_grad_norm_does_not_synchronise():
     fused_optim.clip_grad_norm_(params, 2.0)
     with no_synchronisation():
         fused_optim.clip_grad_norm_(params, 1.0)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if not case.takes_sums and "power" not in str(case)], ids=str
+)
+@pytest.mark.parametrize(
+    ("dtype", "storage"),
+    [
+        *((dtype, {}) for dtype in (torch.float32, *HALVES)),
+        (torch.bfloat16, {"master_weights": True, "state_dtype": torch.int8}),
+        (torch.float32, {"state_dtype": torch.int8, "ema_decay": 0.5}),
+    ],
+    ids=str,
+)
+def test_gives_the_bits_of_the_cpu(case, dtype, storage):
+    params = make_params("cpu", dtype, shapes=[(5003,), (7,)])
+    on_cpu = case.ours(params, **storage)
+    on_gpu = case.ours(twins(params, lambda param: param.detach().cuda()), **storage)
+    train(on_cpu, on_gpu, steps=4)
+    assert_close(snapshot(on_gpu), snapshot(on_cpu), rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "SparseAdam", "AdamW"])
+def test_sparse_steps_do_not_synchronise_and_replay_in_a_graph(name):
+    params = make_params("cuda", shapes=[(3000, 8)])
+    captured, eager = Case(name).ours(params), Case(name).ours(copies := clones(params))
+    params[0].grad = copies[0].grad = grad = sparse_grad(params[0], torch.randint(3000, (20000,)))
+    captured.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured.step()
+    eager.step()
+    grad._indices().random_(3000)
+    graph.replay()
+    with no_synchronisation():
+        eager.step()
+    assert_identical(snapshot(captured), snapshot(eager))
+
+
+def test_sparse_index_out_of_range_is_a_device_side_assertion():
+    """In another process, since it ends the CUDA context."""
+    script = """
+import torch, fused_optim
+param = torch.zeros(5, 8, device="cuda")
+param.grad = torch.ones_like(param).to_sparse(1)
+param.grad._indices()[0, 3] = 5
+fused_optim.SGD([param]).step()
+torch.cuda.synchronize()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "a sparse gradient has an index out of range" in result.stderr

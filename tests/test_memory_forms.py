@@ -1,4 +1,4 @@
-"""Ordinary input in another form gives the result of the clean form, and nothing else is touched."""
+"""Ordinary input in another form gives the result of the clean form. Nothing else is touched."""
 
 import pytest
 import torch

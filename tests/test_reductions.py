@@ -6,7 +6,16 @@ from torch.nn import Parameter
 
 import fused_optim
 from cases import ONE_EACH, Case
-from helpers import assert_matches, make_params, params_of, set_grads, train, twins
+from helpers import (
+    HALVES,
+    assert_matches,
+    assert_within_one_ulp,
+    make_params,
+    params_of,
+    set_grads,
+    train,
+    twins,
+)
 
 MEASURING = [case for case in ONE_EACH if case.takes_sums]
 ADAFACTOR = Case("Adafactor", {"eps": (1e-7, 1e-3)})
@@ -24,6 +33,8 @@ def test_large_tensors(case, dtype, device):
         (1, 1500),
         (1500, 1),
         (40, 30, 3, 3),
+        (300, 264),
+        (3, 130, 8),
         (5, 0, 3),
         (4, 0),
     ]
@@ -31,6 +42,23 @@ def test_large_tensors(case, dtype, device):
     ours, oracle = case.ours(params), case.oracle(twins(params))
     train(ours, oracle, steps=3)
     assert_matches(ours, oracle)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"master_weights": True}, {"accumulation_steps": 2}], ids=str
+)
+def test_adafactor_on_large_16_bit_matrices(dtype, options, device):
+    params = make_params(device, dtype, [(300, 264), (3, 130, 8), (129, 131)])
+    ours, oracle = (
+        ADAFACTOR.ours(params, lr=0.5, **options),
+        ADAFACTOR.oracle(copies := twins(params), lr=0.5),
+    )
+    train(ours, oracle)
+    if "accumulation_steps" in options:
+        ours.step()
+    for param, twin in zip(params, copies, strict=True):
+        assert_within_one_ulp(param, twin)
 
 
 def test_adafactor_with_strided_means(device):

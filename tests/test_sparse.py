@@ -293,3 +293,25 @@ def test_many_16_bit_repeats_add_up(width, device):
     )
     fused_optim.SGD([param], lr=1, momentum=0.9, state_dtype=torch.int8).step()
     assert param[:, 0].tolist() == [0, -1024]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [16, 5])
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
+def test_popular_rows_are_summed_in_the_order_given(name, width, dtype, device):
+    """Rows with one entry, with none, and with hundreds, whose sums depend on the order."""
+    params = make_params(device, dtype, [(700, width)])
+    indices = (700 ** torch.rand(1, 1500)).long() - 1
+    values = torch.randn(1500, width).to(dtype)
+    params[0].grad = torch.sparse_coo_tensor(
+        indices, values, (700, width), check_invariants=True
+    ).to(device)
+    sums = torch.zeros(700, width, dtype=torch.promote_types(dtype, torch.float32))
+    for row, entry in zip(indices[0].tolist(), values, strict=True):
+        sums[row] += entry
+    (twin,) = clones(params)
+    twin.grad_dtype = None
+    twin.grad = sums.to(device)
+    for each in (params, [twin]):
+        Case(name, {"lr": 0.5}).ours(each).step()
+    assert_identical(params[0], twin)

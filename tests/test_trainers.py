@@ -23,8 +23,13 @@ ADAMW = {"lr": 1e-2, "eps": 1e-2}
 LIMITS = {torch.float32: 1e-4, torch.bfloat16: 5e-3, torch.float16: 1e-3}
 
 
+either_place = pytest.mark.parametrize(
+    "place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+
+
 def weights(model):
-    return parameters_to_vector(model.parameters()).detach().clone()
+    return parameters_to_vector(model.parameters()).detach().to("cpu", copy=True)
 
 
 def assert_same_run(train, dtype, folder, **ours):
@@ -41,8 +46,9 @@ def assert_same_run(train, dtype, folder, **ours):
 
 @pytest.mark.parametrize("ours", [{}, {"max_grad_norm": CLIP}], ids=["trainer clips", "we clip"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_hugging_face(dtype, ours, tmp_path):
-    pytest.importorskip("accelerate")
+@either_place
+def test_hugging_face(dtype, ours, place, tmp_path):
+    pytest.importorskip("accelerate").state.AcceleratorState._reset_state(True)
     transformers = pytest.importorskip("transformers")
     rows = torch.randint(32, (STEPS * 8, 8))
 
@@ -65,7 +71,7 @@ def test_hugging_face(dtype, ours, tmp_path):
                 lr_scheduler_type="cosine",
                 warmup_steps=2,
                 bf16=dtype == torch.bfloat16,
-                use_cpu=True,
+                use_cpu=place == "cpu",
                 save_steps=STEPS // 2,
                 disable_tqdm=True,
                 report_to="none",
@@ -76,6 +82,7 @@ def test_hugging_face(dtype, ours, tmp_path):
         trainer.train(resume and str(resume / f"checkpoint-{STEPS // 2}"))
         assert type(trainer.optimizer.optimizer) is optim.AdamW
         assert computed == {dtype}
+        assert model.device.type == place
         return start, weights(model)
 
     assert_same_run(train, dtype, tmp_path, **ours)
@@ -88,7 +95,8 @@ def test_hugging_face(dtype, ours, tmp_path):
     ids=["trainer clips", "we clip", "we clip and unscale"],
 )
 @pytest.mark.parametrize("dtype", LIMITS, ids=str)
-def test_lightning(dtype, ours, tmp_path):
+@either_place
+def test_lightning(dtype, ours, place, tmp_path):
     lightning = pytest.importorskip("lightning.pytorch")
     data = StackDataset(torch.randn(STEPS * 4, 8), torch.randn(STEPS * 4, 1))
 
@@ -111,14 +119,15 @@ def test_lightning(dtype, ours, tmp_path):
         start = weights(model)
         saver = lightning.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
         # Left to itself Lightning turns fp16 into bf16 on the CPU. This scale overflows at first.
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18)
+        scaler = torch.amp.GradScaler(place, init_scale=2.0**18)
         precision = {
             torch.float32: lightning.plugins.Precision(),
-            torch.bfloat16: lightning.plugins.MixedPrecision("bf16-mixed", "cpu"),
-            torch.float16: lightning.plugins.MixedPrecision("16-mixed", "cpu", scaler),
+            torch.bfloat16: lightning.plugins.MixedPrecision("bf16-mixed", place),
+            torch.float16: lightning.plugins.MixedPrecision("16-mixed", place, scaler),
         }[dtype]
         lightning.Trainer(
-            accelerator="cpu",
+            accelerator=place,
+            devices=1,
             max_epochs=2,
             gradient_clip_val=None if "max_grad_norm" in options else CLIP,
             plugins=precision,

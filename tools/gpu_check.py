@@ -17,6 +17,7 @@ SANITIZED_TESTS = " or ".join(
         "(test_gradient_forms and AdamW and bfloat16)",
         "(test_large_tensors and float32)",
         "test_other_strides_and_groups",
+        "test_popular_rows",
         "test_grad_scaler_with_every_stage",
     ]
 )
@@ -42,7 +43,7 @@ def commands(rehearse: bool, out: Path) -> dict[str, list[list[str]]]:
         sanitizer += [
             "compute-sanitizer",
             "--error-exitcode=1",
-            "--kernel-name=regex=(chunk|tensor|factor|upload|sum)_kernel",
+            "--kernel-name=regex=(chunk|tensor|factor|entry|index|upload|sum)_kernel",
         ]
 
     def bench(name: str, *filters: str) -> list[str]:

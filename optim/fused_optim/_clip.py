@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,36 +34,32 @@ def clip_grad_norm_(
             parameters, max_norm, norm_type, error_if_nonfinite, foreach
         )
 
-    try:
-        return _clip(grads, max_norm, norm_type, error_if_nonfinite)
-    except RuntimeError as error:
-        if "overlap" not in str(error):
-            raise
-    # Autograd can give two parameters the same memory for their gradients. Scaling it once for each
-    # would be wrong, so each gets its own.
-    copies = {param: param.grad.clone() for param in parameters if param.grad is not None}
-    for param, grad in copies.items():
-        param.grad = grad
-    return _clip(list(copies.values()), max_norm, norm_type, error_if_nonfinite)
-
-
-def _clip(
-    grads: list[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool
-) -> Tensor:
     if float(norm_type) != 2 or not max_norm > 0:
         with torch.no_grad():
             norm: Tensor = torch.nn.utils.get_total_norm(grads, norm_type, error_if_nonfinite)
         factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1)
-        torch.ops.fused_optim.step("scale", grads, grads, [], _IN_PLACE, [factor], [0])
+        _scale(parameters, grads, option_tensors=[factor], option_positions=[0])
         return norm
 
     norm = torch.empty((), dtype=torch.float64, device=grads[0].device)
     stages = op_stages(max_grad_norm=float(max_norm), skip_nonfinite=error_if_nonfinite)
-    torch.ops.fused_optim.step(
-        "scale", grads, grads, [], _IN_PLACE, [], stages=stages, grad_norm=norm
-    )
+    _scale(parameters, grads, option_tensors=[], stages=stages, grad_norm=norm)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
-            "The total norm of order 2.0 for gradients from `parameters` is non-finite, so it cannot be clipped. The gradients were not changed."
+            "The total norm of order 2.0 for gradients from `parameters` is non-finite, so it "
+            "cannot be clipped. The gradients were not changed."
         )
     return norm.to(functools.reduce(torch.promote_types, {grad.dtype for grad in grads}).to_real())
+
+
+def _scale(parameters: list[Tensor], grads: list[Tensor], **arguments: Any) -> None:
+    try:
+        torch.ops.fused_optim.step("scale", grads, grads, [], _IN_PLACE, **arguments)
+    except RuntimeError:
+        # Autograd can give two parameters the same memory for their gradients, which the op refuses
+        # to scale twice. So each gets its own. If the cause was another, the copies fail too.
+        copies = {param: param.grad.clone() for param in parameters if param.grad is not None}
+        grads = list(copies.values())
+        torch.ops.fused_optim.step("scale", grads, grads, [], _IN_PLACE, **arguments)
+        for param, grad in copies.items():
+            param.grad = grad

@@ -9,15 +9,16 @@ from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-# If gloo's thread were the last to hold a collective's tensors, it would need the interpreter to free
-# them. After a script's last step that is shutting down, and the process would abort.
+# If gloo's thread were the last to hold a collective's tensors, it would need the interpreter to
+# free them. After a script's last step that is shutting down, and the process would abort.
 _last_gather: list[Any] = []
 
 
 def local_like(tensor: DTensor, param: DTensor, is_gradient: bool) -> Tensor:
     if not is_gradient and tensor.placements != param.placements:
         raise RuntimeError(
-            f"fused_optim: state is placed as {tensor.placements}, but its parameter as {param.placements}. Nothing was changed."
+            f"fused_optim: state is placed as {tensor.placements}, but its parameter as "
+            f"{param.placements}. Nothing was changed."
         )
     # A copy waits for any collective that is still filling the tensor.
     with torch.no_grad():
@@ -80,7 +81,7 @@ class Shards:
 
 
 def _groups_over(param: Tensor) -> tuple[dist.ProcessGroup, ...]:
-    """The ranks that hold different parts of it. Replicas are left out, so that each counts once."""
+    """The ranks that hold different parts of it. Replicas are left out, so each counts once."""
     if not isinstance(param, DTensor):
         return ()
     if any(placement.is_partial() for placement in param.placements):
