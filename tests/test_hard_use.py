@@ -199,17 +199,20 @@ def test_hogwild_after_a_fork(optim):
     table.grad = torch.zeros_like(table)
     optimizer.step()
 
-    def work(row):
+    def work(grad):
         torch.set_num_threads(1)  # as with torch: an OpenMP pool does not survive a fork
-        table.grad = torch.sparse_coo_tensor(
-            [[row]], torch.ones(1, 50_000), table.shape, check_invariants=True
-        )
+        table.grad = grad
         for _ in range(4):
             optimizer.step()
 
-    children = [
-        torch.multiprocessing.get_context("fork").Process(target=work, args=(row,), daemon=True)
+    # Made here, since torch's constructor cannot run in a fork of a process that has used CUDA.
+    grads = [
+        torch.sparse_coo_tensor([[row]], torch.ones(1, 50_000), table.shape, check_invariants=True)
         for row in (1, 3)
+    ]
+    children = [
+        torch.multiprocessing.get_context("fork").Process(target=work, args=(grad,), daemon=True)
+        for grad in grads
     ]
     for child in children:
         child.start()

@@ -87,7 +87,7 @@ class Build:
 
 
 def core_objects(build: Build) -> list[str]:
-    return [build.c("csrc/core/job.c"), build.c("csrc/core/registry.c")]
+    return [build.c(f"csrc/core/{name}.c") for name in ("job", "schedule", "registry")]
 
 
 def cpu_objects(build: Build, machine: str = platform.machine()) -> list[str]:

@@ -46,7 +46,15 @@ typedef enum {
     FO_UPDATE,      /* per chunk: arrays -> arrays */
 } fo_task_kind;
 
+/* Tables that the device must have before a task runs. */
 typedef struct {
+    void *to;
+    const void *from;
+    size_t bytes;
+} fo_upload;
+
+typedef struct {
+    fo_upload upload; /* empty, except in a job's first task */
     fo_task_kind kind;
     int32_t rule;
     fo_segment segment;
@@ -61,8 +69,7 @@ typedef struct {
 
 struct fo_backend {
     int32_t (*chunk_size)(int64_t total_elements);
-    /* Copies tables to the device. NULL where kernels can read host memory. */
-    fo_error (*upload)(const fo_runtime *runtime, void *to, const void *from, size_t bytes);
+    bool uploads; /* its kernels cannot read host memory */
     fo_error (*run)(const fo_runtime *runtime, const fo_plan *plan, const fo_task *task);
 };
 

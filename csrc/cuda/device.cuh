@@ -5,6 +5,12 @@
 
 #include "cuda/launch.h"
 
+template <int bytes> struct table {
+    table(const void *from, size_t used) { memcpy(packet, from, used); }
+
+    fo_packet packet[bytes / sizeof(fo_packet)];
+};
+
 static fo_error error_of(cudaError_t status) {
     return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }

@@ -5,8 +5,7 @@
 
 namespace FO_JOIN(fo, FO_LAYOUT) {
 
-/* Caps registers at 96 or 168 a thread, so that an SM has at least 40 KB of Adam's loads in flight.
- */
+/* Caps registers at 168, 128 or 96 a thread: the fewest with which none of its kernels spills. */
 constexpr int RESIDENT_BLOCKS = !FO_PLAIN ? 3 : MOST_PACKETS == 2 || FO_COMPACT ? 4 : 5;
 
 template <int rule, bool measuring>
@@ -19,9 +18,14 @@ __global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_BLOCKS) void chunk_kerne
     }
 }
 
+using short_table = table<FO_SHORT_TABLE_BYTES>;
+
 __global__ __launch_bounds__(FO_BLOCK_THREADS,
                              1) void tensor_kernel(const __grid_constant__ fo_plan plan,
-                                                   const __grid_constant__ fo_task task) {
+                                                   const __grid_constant__ fo_task task,
+                                                   const __grid_constant__ short_table tables) {
+    bring_tables(&task, tables.packet, threadIdx.x);
+    __syncthreads();
     tensor_thread(&plan, &task, blockIdx.x, threadIdx.x);
 }
 
@@ -49,6 +53,7 @@ fo_error FO_JOIN(fo_launch, FO_LAYOUT)(fo_grid grid, const fo_plan *plan, const 
     FO_RULES(UPDATE)
     FO_MEASURES(MEASURE)
     if (task->kind == FO_SUM_ENTRIES) return launch(entry_kernel, grid, *plan, *task);
-    return launch(FO_BIT(task->kind) & FO_FACTORING_TASKS ? factor_kernel : tensor_kernel, grid,
-                  *plan, *task);
+    if (FO_BIT(task->kind) & FO_FACTORING_TASKS) return launch(factor_kernel, grid, *plan, *task);
+    return launch(tensor_kernel, grid, *plan, *task,
+                  short_table(task->upload.from, task->upload.bytes));
 }

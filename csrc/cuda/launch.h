@@ -54,6 +54,13 @@ FO_INLINE void upload_thread(fo_packet *to, const fo_packet *table, int32_t pack
     if (index < packets) to[index] = table[index];
 }
 
+/* The same, for tables that come with a task of one block. */
+FO_INLINE void bring_tables(const fo_task *task, const fo_packet *table, int thread) {
+    const int32_t packets = (int32_t)(task->upload.bytes / sizeof(fo_packet));
+    for (int32_t round = 0; round * FO_BLOCK_THREADS < packets; round++)
+        upload_thread((fo_packet *)task->upload.to, table, packets, round, thread);
+}
+
 #ifdef __cplusplus
 }
 #endif

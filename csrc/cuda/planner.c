@@ -10,15 +10,16 @@ static int32_t chunk_size(int64_t total_elements) {
     return size;
 }
 
-static fo_error upload(const fo_runtime *runtime, void *to, const void *from, size_t bytes) {
-    const size_t total = bytes / sizeof(fo_packet), most = FO_LONG_TABLE_BYTES / sizeof(fo_packet);
+static fo_error upload(const fo_runtime *runtime, fo_upload tables) {
+    const size_t total = tables.bytes / sizeof(fo_packet),
+                 most = FO_LONG_TABLE_BYTES / sizeof(fo_packet);
     for (size_t done = 0; done < total; done += most) {
         const int32_t packets = (int32_t)(total - done < most ? total - done : most);
         const bool is_short = (size_t)packets * sizeof(fo_packet) <= FO_SHORT_TABLE_BYTES;
         const fo_grid grid = {runtime->cuda_stream, blocks_for(packets)};
-        const fo_error error =
-            fo_launch_upload(grid, (fo_packet *)to + done, (const fo_packet *)from + done, packets,
-                             is_short ? FO_SHORT_TABLE_BYTES : FO_LONG_TABLE_BYTES);
+        const fo_error error = fo_launch_upload(
+            grid, (fo_packet *)tables.to + done, (const fo_packet *)tables.from + done, packets,
+            is_short ? FO_SHORT_TABLE_BYTES : FO_LONG_TABLE_BYTES);
         if (error) return error;
     }
     return NULL;
@@ -35,15 +36,22 @@ static int64_t blocks_in(const fo_task *task) {
     }
 }
 
-static fo_error run(const fo_runtime *runtime, const fo_plan *plan, const fo_task *task) {
+static fo_error run(const fo_runtime *runtime, const fo_plan *plan, const fo_task *given) {
 #define X(layout, unused) fo_launch_##layout,
     static fo_error (*const launchers[])(fo_grid, const fo_plan *,
                                          const fo_task *) = {FO_LAYOUTS(X, )};
 #undef X
-    const fo_grid grid = {runtime->cuda_stream, blocks_in(task)};
+    fo_task task = *given;
+    const fo_grid grid = {runtime->cuda_stream, blocks_in(&task)};
     if (grid.blocks > INT32_MAX) return "too many elements for one CUDA launch";
-    const bool sum = task->kind == FO_SUM_TENSORS || task->kind == FO_SUM_JOB;
-    return (sum ? fo_launch_sum : launchers[task->segment.layout])(grid, plan, task);
+    /* A small step costs what its launches do. A block that prepares alone brings its tables. */
+    if (task.kind != FO_PREPARE || grid.blocks > 1 || task.upload.bytes > FO_SHORT_TABLE_BYTES) {
+        const fo_error error = upload(runtime, task.upload);
+        if (error) return error;
+        task.upload.bytes = 0;
+    }
+    const bool sum = task.kind == FO_SUM_TENSORS || task.kind == FO_SUM_JOB;
+    return (sum ? fo_launch_sum : launchers[task.segment.layout])(grid, plan, &task);
 }
 
-const fo_backend fo_cuda_backend = {.chunk_size = chunk_size, .upload = upload, .run = run};
+const fo_backend fo_cuda_backend = {.chunk_size = chunk_size, .uploads = true, .run = run};

@@ -1,10 +1,6 @@
 /* Launches the kernels that touch only a job's tables, and so are the same for every layout. */
 #include "cuda/device.cuh"
 
-template <int bytes> struct table {
-    fo_packet packet[bytes / sizeof(fo_packet)];
-};
-
 template <int bytes>
 __global__ void upload_kernel(const __grid_constant__ table<bytes> from, fo_packet *to,
                               int32_t packets) {
@@ -13,9 +9,8 @@ __global__ void upload_kernel(const __grid_constant__ table<bytes> from, fo_pack
 
 template <int bytes>
 static fo_error launch_upload(fo_grid grid, fo_packet *to, const fo_packet *from, int32_t packets) {
-    table<bytes> argument;
-    memcpy(argument.packet, from, packets * sizeof(fo_packet));
-    return launch(upload_kernel<bytes>, grid, argument, to, packets);
+    return launch(upload_kernel<bytes>, grid, table<bytes>(from, packets * sizeof(fo_packet)), to,
+                  packets);
 }
 
 fo_error fo_launch_upload(fo_grid grid, fo_packet *to, const fo_packet *from, int32_t packets,

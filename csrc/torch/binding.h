@@ -2,8 +2,7 @@
 // operand.
 #pragma once
 
-#include <torch/csrc/autograd/python_variable.h>
-
+#include "torch/objects.h"
 #include "torch/step.h"
 
 namespace fused_optim {
@@ -35,10 +34,5 @@ struct Binding {
     std::vector<Source> options, stages;
     std::array<py::object, FO_OPERANDS> keys;
 };
-
-// Python's interned strings are compared by address.
-inline py::object interned(const std::string &text) {
-    return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text.c_str()));
-}
 
 } // namespace fused_optim

@@ -3,8 +3,10 @@
 #include <atomic>
 
 #include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
 #ifdef FO_WITH_CUDA
-#include <c10/cuda/CUDAStream.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
 #endif
 
 namespace fused_optim {
@@ -39,6 +41,16 @@ const fo_backend *backend_for(c10::Device device) {
                 ". Put the CUDA Toolkit's nvcc on PATH (or set CUDA_HOME), and rebuild with the "
                 "command that `python -m fused_optim` prints.");
 #endif
+}
+
+c10::DataPtr allocate([[maybe_unused]] c10::Device device, size_t bytes) {
+#ifdef FO_WITH_CUDA
+    if (device.is_cuda()) {
+        const c10::cuda::CUDAGuard guard(device);
+        return c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
+    }
+#endif
+    return c10::GetCPUAllocator()->allocate(bytes);
 }
 
 fo_runtime runtime_for([[maybe_unused]] c10::Device device) {

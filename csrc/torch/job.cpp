@@ -86,12 +86,8 @@ Job::Job(const Settings &settings, const Table &table)
     job_.host_memory = host_memory_.get();
     // Torch's allocator hands freed memory only to later work on the same stream, and keeps what a
     // CUDA graph has captured, so this may be dropped while the kernels are still queued.
-    if (memory.device_bytes)
-        job_.device_memory =
-            kept_
-                .emplace_back(at::empty({static_cast<int64_t>(memory.device_bytes)},
-                                        at::device(device_).dtype(at::kByte)))
-                .mutable_data_ptr();
+    if (memory.device_bytes) device_memory_ = allocate(device_, memory.device_bytes);
+    job_.device_memory = device_memory_.mutable_get();
     run(fo_begin);
 }
 

@@ -50,6 +50,7 @@ class Job {
     fo_job job_{};
     std::vector<fo_group> groups_; // only if they differ from those of the settings
     std::unique_ptr<std::max_align_t[]> host_memory_;
+    c10::DataPtr device_memory_;
     std::vector<at::Tensor> kept_;
 };
 

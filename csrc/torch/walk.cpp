@@ -1,5 +1,4 @@
 // The steady-state step: from an optimizer's Python dicts to one call of the op, caching nothing.
-#include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "torch/dtensor.h"
@@ -10,25 +9,6 @@ namespace {
 // With fewer elements a step is over before another Python thread could use the interpreter.
 constexpr int64_t LONG_WORK = 1 << 19;
 
-// Taking a reference to a tensor that Python owns calls back into the interpreter, which would
-// cost more than the rest of the walk. These are kept alive by their Python objects instead.
-class BorrowedTensors {
-  public:
-    BorrowedTensors() = default;
-    BorrowedTensors(const BorrowedTensors &) = delete;
-    BorrowedTensors &operator=(const BorrowedTensors &) = delete;
-    ~BorrowedTensors() {
-        for (at::Tensor &tensor : list) tensor.unsafeReleaseTensorImpl();
-    }
-
-    void add(const at::Tensor &tensor) {
-        using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-        list.emplace_back(Pointer::reclaim(tensor.unsafeGetTensorImpl()));
-    }
-
-    std::vector<at::Tensor> list;
-};
-
 struct Names {
     py::object param_groups = interned("param_groups"), params = interned("params"),
                differentiable = interned("differentiable"), grad_scale = interned("grad_scale"),
@@ -38,42 +18,6 @@ struct Names {
 const Names &names() {
     static const Names *const all = new Names; // outlives the interpreter
     return *all;
-}
-
-py::handle lookup(py::handle dict, py::handle key) {
-    PyObject *value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
-    if (!value && PyErr_Occurred()) throw py::error_already_set();
-    return value;
-}
-
-// Tensor.__hash__ is Python code that returns id(self), and calling it would double the walk.
-py::handle state_of(py::handle state, py::handle param) {
-    PyObject *found = _PyDict_GetItem_KnownHash(state.ptr(), param.ptr(),
-                                                reinterpret_cast<Py_hash_t>(param.ptr()));
-    if (!found && PyErr_Occurred()) throw py::error_already_set();
-    return found || THPVariable_CheckExact(param.ptr()) ? found : lookup(state, param);
-}
-
-py::object as_list(py::handle sequence) {
-    auto list = py::reinterpret_steal<py::object>(
-        PySequence_Fast(sequence.ptr(), "param_groups and each group's 'params' must be lists"));
-    if (!list) throw py::error_already_set();
-    return list;
-}
-
-c10::ArrayRef<PyObject *> items(py::handle list) {
-    return {PySequence_Fast_ITEMS(list.ptr()),
-            static_cast<size_t>(PySequence_Fast_GET_SIZE(list.ptr()))};
-}
-
-std::optional<at::Tensor> tensor_attribute(py::handle object, py::handle name) {
-    PyObject *found = nullptr;
-    if (PyObject_GetOptionalAttr(object.ptr(), name.ptr(), &found) < 0)
-        throw py::error_already_set();
-    const auto value = py::reinterpret_steal<py::object>(found);
-    if (!value || value.is_none()) return {};
-    if (THPVariable_Check(value.ptr())) return THPVariable_Unpack(value.ptr());
-    return at::scalar_to_tensor(value.cast<double>()); // GradScaler's found_inf can be the int 0
 }
 
 bool has_kernels(const at::Tensor &param) {

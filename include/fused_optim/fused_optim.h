@@ -189,7 +189,7 @@ extern const char *const fo_cpu_isas[];
 extern const fo_backend fo_cuda_backend;
 
 fo_memory fo_memory_needed(const fo_job *job);
-/* Cuts the tensors into chunks and hands the tables to the device. */
+/* Cuts the tensors into chunks, and makes the tables that the device needs. */
 fo_error fo_begin(const fo_job *job);
 /* Takes each tensor's sums for the gradients that the step would apply. */
 fo_error fo_measure_gradients(const fo_job *job);

@@ -13,6 +13,8 @@ static void chunk_block(const fo_plan *plan, const fo_task *task, int64_t block)
 
 static void tensor_block(const fo_plan *plan, const fo_task *task, int64_t block) {
     for (int thread = 0; thread < FO_BLOCK_THREADS; thread++)
+        bring_tables(task, task->upload.from, thread);
+    for (int thread = 0; thread < FO_BLOCK_THREADS; thread++)
         tensor_thread(plan, task, block, thread);
 }
 
