@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import CASES, Case, Step, make_params
+from benchmarks.cases import CASES, FORMS, Case, Step, make_params
 from benchmarks.floor import floor
 from benchmarks.timing import race
 from benchmarks.workloads import EXTRA_WORKLOADS, WORKLOADS, shapes_of
@@ -83,8 +83,8 @@ def main() -> None:
     )
     parser.add_argument(
         "--form",
-        choices=["channels-last", "group-each", "subnormal", "zeros"],
-        help="another arrangement of the same shapes",
+        choices=FORMS,
+        help="; ".join(f"{name}: {meaning}" for name, meaning in FORMS.items()),
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())

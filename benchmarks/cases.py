@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,22 +19,31 @@ Step = Callable[[], object]
 Maker = Callable[[Params], Step]
 
 
+FORMS = {
+    "channels-last": "convolutions' weights",
+    "flat": "weights and gradients off their alignment, as views of a flat buffer can be",
+    "flat-grads": "only the gradients",
+    "group-each": "a group for each parameter",
+    "subnormal": "gradients whose squares are",
+    "zeros": "gradients, as most rows of an embedding get",
+}
+
+
 def make_params(shapes: Shapes, dtype: torch.dtype, device: str, form: str | None = None) -> Params:
     """Equal values at every call. Drawing each would take longer than the timing."""
     pool = torch.randn(1 << 20, generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
-    def filled(shape: tuple[int, ...], values: torch.Tensor) -> torch.Tensor:
-        tensor = pool.new_empty(shape)
+    def filled(shape: tuple[int, ...], values: torch.Tensor, offset: bool) -> torch.Tensor:
+        tensor = pool.new_empty(math.prod(shape) + offset)[int(offset) :].view(shape)
         for part in tensor.view(-1).split(len(values)):
             part.copy_(values[: len(part)])
         channels_last = form == "channels-last" and len(shape) == 4
         return tensor.contiguous(memory_format=torch.channels_last) if channels_last else tensor
 
-    # The squares of the first are subnormal. Zeros are what most rows of an embedding get.
     grads = pool.flip(0) * {"subnormal": 1e-20, "zeros": 0}.get(form or "", 0.01)
-    params: Params = [torch.nn.Parameter(filled(shape, pool)) for shape in shapes]
+    params: Params = [torch.nn.Parameter(filled(shape, pool, form == "flat")) for shape in shapes]
     for param in params:
-        param.grad = filled(tuple(param.shape), grads)
+        param.grad = filled(tuple(param.shape), grads, form in ("flat", "flat-grads"))
     return params
 
 

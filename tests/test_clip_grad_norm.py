@@ -54,3 +54,11 @@ def test_gradients_that_autograd_made_in_the_same_memory():
     assert a.grad.data_ptr() == b.grad.data_ptr()
     assert clip_grad_norm_([a, b], 2**0.5).item() == pytest.approx(8**0.5)
     assert a.grad.tolist() == b.grad.tolist() == pytest.approx([0.5] * 4, rel=1e-5)
+
+
+def test_a_gradient_whose_storage_was_freed_is_refused():
+    param = torch.ones(100_000)
+    param.grad = torch.ones_like(param)
+    param.grad.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="reaches past the end of its storage"):
+        clip_grad_norm_([param], 1.0)

@@ -191,3 +191,25 @@ def test_more_than_two_billion_elements(place):
     param.grad = torch.ones_like(param)
     fused_optim.SGD([param], lr=1, momentum=0.9).step()
     assert (param.min(), param.max()) == (-1, -1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, *HALVES], ids=str)
+@pytest.mark.parametrize(
+    "stages", [{}, {"max_grad_norm": 1.0, "ema_decay": 0.5}], ids=["plain", "stages"]
+)
+def test_views_of_a_flat_buffer_at_every_offset(dtype, stages, device):
+    """Each view has neighbours that must keep their values."""
+    weights, grads = torch.randn(2, 9, 105).to(device, dtype)
+    before = weights.clone()
+    views = [row[1:-1] for row in weights]
+    copies = clones(views)
+    ours, clean = (fused_optim.AdamW(each, fused=True, **stages) for each in (views, copies))
+    for view, twin, row in zip(views, copies, grads, strict=True):
+        view.grad, twin.grad = row[2:], row[2:].clone()
+    for optimizer in (ours, clean):
+        if stages:
+            optimizer.grad_scale = torch.tensor(4.0, device=device)
+        optimizer.step()
+    assert_identical(snapshot(ours), snapshot(clean))
+    assert_identical([view.grad for view in views], [twin.grad for twin in copies])
+    assert_identical(weights[:, [0, -1]], before[:, [0, -1]])

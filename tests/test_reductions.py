@@ -8,11 +8,14 @@ import fused_optim
 from cases import ONE_EACH, Case
 from helpers import (
     HALVES,
+    assert_identical,
     assert_matches,
     assert_within_one_ulp,
+    clones,
     make_params,
     params_of,
     set_grads,
+    snapshot,
     train,
     twins,
 )
@@ -156,3 +159,19 @@ def test_adafactor_without_eps_leaves_unused_rows_and_columns(device):
     param.grad = torch.diag(torch.tensor([1.0, 1, 0], device=device))
     fused_optim.Adafactor([param], eps=(0, 1e-3)).step()
     assert param[2].tolist() == param[:, 2].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("form", ["offset", "strided"])
+def test_adafactor_gives_the_same_bits_for_a_gradient_in_another_form(form, dtype, device):
+    params = make_params(device, dtype, [(64, 256)])
+    ours, clean = ADAFACTOR.ours(params), ADAFACTOR.ours(copies := clones(params))
+    for _ in range(3):
+        buffer = torch.randn(2 * 64 * 256).to(device, dtype)
+        params[0].grad = (buffer[1 : 1 + 64 * 256] if form == "offset" else buffer[::2]).view(
+            64, 256
+        )
+        copies[0].grad = params[0].grad.clone(memory_format=torch.contiguous_format)
+        ours.step()
+        clean.step()
+    assert_identical(snapshot(ours), snapshot(clean))

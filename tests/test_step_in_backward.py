@@ -131,3 +131,12 @@ def test_refuses_reentrant_checkpointing(device):
     with step_in_backward(optimizer):
         backward(False)
     assert optimizer.state[layer.weight]["step"] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("inner", "outer"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_refuses_reentrant_checkpointing_across_devices(inner, outer):
+    layer = nn.Linear(3, 3, device=inner)
+    inputs = torch.ones(3, device=outer, requires_grad=True)
+    outputs = checkpoint(lambda x: layer(x.to(inner)).to(outer), inputs, use_reentrant=True)
+    assert_refused(fused_optim.AdamW(layer.parameters()), outputs.sum().backward, "use_reentrant")

@@ -11,16 +11,19 @@ from pathlib import Path
 
 from tools.native_build import ROOT
 
-SANITIZED_TESTS = " or ".join(
-    [
-        "visited_exactly_once",
-        "(test_gradient_forms and AdamW and bfloat16)",
-        "(test_large_tensors and float32)",
-        "test_other_strides_and_groups",
-        "test_popular_rows",
-        "test_grad_scaler_with_every_stage",
-    ]
-)
+SANITIZED = {
+    "memory_forms": "visited_exactly_once or (test_gradient_forms and AdamW) or views_of_a_flat",
+    "reductions": "test_large_tensors or large_16_bit",
+    "sparse": "test_popular_rows or test_random_cases",
+    "muon": "test_other_strides_and_groups",
+    "stages": "test_grad_scaler_with_every_stage",
+}
+# By file, since others import packages whose probing of the driver counts as errors.
+SANITIZED_TESTS = [
+    *(f"tests/test_{name}.py" for name in SANITIZED),
+    "-k",
+    " or ".join(SANITIZED.values()),
+]
 REPORTED_LINES = 120
 
 
@@ -64,7 +67,7 @@ def commands(rehearse: bool, out: Path) -> dict[str, list[list[str]]]:
             [*python, "-m", "fused_optim"],
         ],
         "test": [[*pytest, *parallel, "-m", "slow or not slow"]],
-        "sanitize": [[*sanitizer, *pytest, "-k", SANITIZED_TESTS]],
+        "sanitize": [[*sanitizer, *pytest, *SANITIZED_TESTS]],
         "bench": [
             bench("torch", "--optimizer", "SGD", "AdamW", "Adagrad", "RMSprop"),
             bench(

@@ -110,6 +110,7 @@ FO_INLINE fo_sums gather_sums(const fo_plan *plan, fo_task_kind kind, int32_t te
     const int64_t begin = whole_job ? 0 : plan->chunk_starts[tensor];
     const int64_t end = whole_job ? plan->tensor_count : plan->chunk_starts[tensor + 1];
     fo_sums total = sums_zero();
+    FO_OVERLAP_LOADS
     for (int64_t part = begin + member; part < end; part += members) sums_add(&total, parts[part]);
     return total;
 }

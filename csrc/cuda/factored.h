@@ -9,12 +9,13 @@ typedef struct {
     int64_t first, step, count;
 } series;
 
-/* Sums the squares of the bundles that start at those places, lane by lane. */
-FO_INLINE void sum_bundles(const coefficients *c, const fo_tensor *tensor, series places,
+/* Sums the squares of the bundles that start at those places, lane by lane. Also gives the sum of
+ * all of them, in the order of sum_elements. */
+FO_INLINE real sum_bundles(const coefficients *c, const fo_tensor *tensor, series places,
                            real *sums) {
     enum { BATCH = FO_PLAIN ? 8 / MOST_PACKETS : 2 };
     const fo_pass pass = {FO_RULE_norm, true};
-    FO_EACH (lane, WIDTH) sums[lane] = 0;
+    real total = 0;
     FO_NO_UNROLL
     for (int64_t done = 0; done < places.count; done += BATCH) {
         bundle stored[BATCH][FO_ARRAYS];
@@ -28,10 +29,14 @@ FO_INLINE void sum_bundles(const coefficients *c, const fo_tensor *tensor, serie
             vec values[WIDTH][FO_ARRAYS], grads[WIDTH];
             unpack_bundles(pass, tensor, stored[i], values);
             stage_gradients(c, values, WIDTH, grads);
-            FO_EACH (lane, WIDTH)
-                sums[lane] += done + i < places.count ? grads[lane] * grads[lane] : 0;
+            FO_EACH (lane, WIDTH) {
+                const real square = done + i < places.count ? grads[lane] * grads[lane] : 0;
+                sums[lane] += square;
+                total += square;
+            }
         }
     }
+    return total;
 }
 
 FO_INLINE real sum_elements(const fo_plan *plan, const coefficients *shared,
@@ -81,13 +86,13 @@ FO_INLINE void sum_squares(const fo_plan *plan, const coefficients *c, int32_t w
             places = along;
             results = row_scratch(&tensor) + strip * lines + line;
         }
-        if (bundled) sum_bundles(c, &tensor, places, sums);
-        else sums[0] = sum_elements(plan, c, &tensor, places);
-        FO_EACH (lane, WIDTH - 1) {
-            if (!of_columns) sums[0] += sums[lane + 1];
-            else if (bundled) results[lane + 1] = sums[lane + 1];
+        const real total = bundled ? sum_bundles(c, &tensor, places, sums)
+                                   : sum_elements(plan, c, &tensor, places);
+        if (bundled && of_columns) {
+            FO_EACH (lane, WIDTH) results[lane] = sums[lane];
+        } else {
+            results[0] = total;
         }
-        results[0] = sums[0];
     }
 }
 

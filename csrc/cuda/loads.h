@@ -26,10 +26,9 @@ FO_INLINE bool loads_array(fo_pass pass, const coefficients *c, const fo_tensor 
            !((FO_BIT(array) & FACTOR_BITS) && has_factors(pass, tensor));
 }
 
-/* Whether bundles that start at multiples of WIDTH can be loaded. */
-FO_INLINE bool moves_in_bundles(fo_pass pass, const fo_plan *plan, const fo_tensor *tensor) {
-    return lies_in_packets(pass, tensor) &&
-           (FO_PLAIN || !tensor->sparse || sparse_of(plan->sparse, tensor)->width % WIDTH == 0);
+/* Whether every bundle lies in one row of the gradient, if that is sparse. */
+FO_INLINE bool rows_hold_bundles(const fo_plan *plan, const fo_tensor *tensor) {
+    return FO_PLAIN || !tensor->sparse || sparse_of(plan->sparse, tensor)->width % WIDTH == 0;
 }
 
 typedef struct {
@@ -78,7 +77,8 @@ FO_INLINE void place_factors(const factors *found, vec (*values)[FO_ARRAYS], int
 /* The loads alone. Nothing waits for them before unpack_bundles. */
 FO_INLINE void load_bundles(fo_pass pass, const coefficients *c, const fo_tensor *tensor, place at,
                             bundle *stored) {
-    FO_EACH (array, FO_ARRAYS) {
+    FO_EACH (turn, FO_ARRAYS) {
+        const int array = FO_ARRAYS - 1 - turn; /* an unaligned array is waited for, so goes last */
         const bundle zeros = {{{{0}}}};
         stored[array] = zeros;
         if (!loads_array(pass, c, tensor, array)) continue;

@@ -51,6 +51,52 @@ FO_INLINE uint32_t nearest_pair(int format, float low, float high) {
 #endif
 #endif
 
+typedef uint32_t __attribute__((may_alias)) any_word;
+typedef uint16_t __attribute__((may_alias)) any_half;
+
+/* For these two, a packet is four words, or with `odd` a half, three words and a half. */
+FO_INLINE fo_packet load_unaligned(const char *from, bool odd) {
+    FO_ASSUME_GLOBAL(from);
+    fo_packet x = {{0}};
+    if (!odd) {
+        FO_EACH (i, 4) x.word[i] = ((const any_word *)from)[i];
+        return x;
+    }
+    x.word[0] = ((const any_half *)from)[0];
+    FO_EACH (i, 3) {
+        const uint32_t middle = ((const any_word *)(from + 2))[i];
+        x.word[i] |= middle << 16;
+        x.word[i + 1] = middle >> 16;
+    }
+    x.word[3] |= (uint32_t)((const any_half *)from)[7] << 16;
+    return x;
+}
+
+FO_INLINE void store_unaligned(char *to, fo_packet x, bool odd) {
+    FO_ASSUME_GLOBAL(to);
+    if (!odd) {
+        FO_EACH (i, 4) ((any_word *)to)[i] = x.word[i];
+        return;
+    }
+    ((any_half *)to)[0] = (uint16_t)x.word[0];
+    FO_EACH (i, 3) ((any_word *)(to + 2))[i] = x.word[i] >> 16 | x.word[i + 1] << 16;
+    ((any_half *)to)[7] = (uint16_t)(x.word[3] >> 16);
+}
+
+/* Weights and gradients are often views of a flat buffer, at any offset. State seldom is. */
+FO_INLINE bool is_unaligned(const fo_tensor *tensor, int array) {
+    return array < FO_STATE && (uintptr_t)tensor->data[array] % sizeof(fo_packet) != 0;
+}
+
+FO_INLINE bool is_odd(const fo_tensor *tensor, int array) {
+    return format_bytes(format_of(tensor->format, array)) == 2 &&
+           (uintptr_t)tensor->data[array] % 4 != 0;
+}
+
+FO_INLINE bool has_packet(const fo_tensor *tensor, int array, int packet) {
+    return packet == 0 || format_of(tensor->format, array) == FO_F32;
+}
+
 FO_INLINE char *address_of(const fo_tensor *tensor, int array, int64_t offset) {
     return (char *)tensor->data[array] + offset * format_bytes(format_of(tensor->format, array));
 }
@@ -58,25 +104,34 @@ FO_INLINE char *address_of(const fo_tensor *tensor, int array, int64_t offset) {
 FO_INLINE bundle load_bundle(const fo_tensor *tensor, int array, int64_t offset) {
     const char *from = address_of(tensor, array, offset);
     bundle stored = {{{{0}}}};
-    stored.packet[0] = load_packet(from);
-    if (MOST_PACKETS == 2 && format_of(tensor->format, array) == FO_F32)
-        stored.packet[MOST_PACKETS - 1] = load_packet(from + sizeof(fo_packet));
+    FO_EACH (i, MOST_PACKETS) {
+        if (!has_packet(tensor, array, i)) continue;
+        stored.packet[i] = __builtin_expect(is_unaligned(tensor, array), 0)
+                               ? load_unaligned(from, is_odd(tensor, array))
+                               : load_packet(from);
+        from += sizeof(fo_packet);
+    }
     return stored;
 }
 
 FO_INLINE void store_bundle(const fo_tensor *tensor, int array, int64_t offset,
                             const bundle *stored) {
     char *to = address_of(tensor, array, offset);
-    store_packet(to, stored->packet[0]);
-    if (MOST_PACKETS == 2 && format_of(tensor->format, array) == FO_F32)
-        store_packet(to + sizeof(fo_packet), stored->packet[MOST_PACKETS - 1]);
+    FO_EACH (i, MOST_PACKETS) {
+        if (!has_packet(tensor, array, i)) continue;
+        if (__builtin_expect(is_unaligned(tensor, array), 0))
+            store_unaligned(to, stored->packet[i], is_odd(tensor, array));
+        else store_packet(to, stored->packet[i]);
+        to += sizeof(fo_packet);
+    }
 }
 
-/* Whether the arrays of a pass are dense and aligned. */
+/* Whether the arrays of a pass are dense, and its state is aligned. */
 FO_INLINE bool lies_in_packets(fo_pass pass, const fo_tensor *tensor) {
     uintptr_t addresses = 0;
     FO_EACH (array, FO_ARRAYS)
-        if (pass_knows(pass, array)) addresses |= (uintptr_t)tensor->data[array];
+        if (array >= FO_STATE && pass_knows(pass, array))
+            addresses |= (uintptr_t)tensor->data[array];
     return !tensor->strided && addresses % sizeof(fo_packet) == 0;
 }
 

@@ -100,7 +100,8 @@ FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segme
     const int64_t begin = (chunk - plan->chunk_starts[which]) * plan->chunk_size;
     const int32_t count =
         tensor.size - begin < plan->chunk_size ? (int32_t)(tensor.size - begin) : plan->chunk_size;
-    const int32_t packed = moves_in_bundles(pass, plan, &tensor) ? count / WIDTH * WIDTH : 0;
+    const bool bundles = rows_hold_bundles(plan, &tensor);
+    const int32_t packed = bundles && lies_in_packets(pass, &tensor) ? count / WIDTH * WIDTH : 0;
     vec_sums sums = vec_sums_zero();
     place at = {0};
     FO_NO_UNROLL
@@ -112,7 +113,7 @@ FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segme
             run_bundles(pass, &c, plan, &tensor, at, looks_ahead ? begin + next : -1, &sums);
     }
     /* Sums take the same elements on the same threads whether they come in packets or not. */
-    const int32_t run = (pass.measuring && !tensor.sparse) || tensor.compact ? WIDTH : 1;
+    const int32_t run = (pass.measuring && bundles) || tensor.compact ? WIDTH : 1;
     const int32_t turn = FO_BLOCK_THREADS * run;
     at.entry = 0;
     FO_NO_UNROLL

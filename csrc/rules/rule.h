@@ -10,7 +10,8 @@
  * Negation for `maximize` and both kinds of weight decay are applied before name_update.
  * A rule that needs sums over a whole tensor also declares
  *
- *     name_measure             adds one `vec` of elements to the sums, and changes nothing
+ *     name_measure             adds one `vec` of elements to the sums; the state that it leaves is
+ *                              dropped, unless `state_is_advanced`
  *     name_conclude            the finished sums -> coefficients, once per tensor
  *
  * and one that hands a whole tensor to its caller between two passes declares

@@ -76,7 +76,7 @@ void Describer::add_compact(const at::Tensor &tensor, int operand, const at::Ten
         fail(operand, "is int8, which Adafactor, Muon and float64 parameters do not support");
     const std::array<int64_t, 2> shape = {compact_rows(entry.size), FO_COMPACT_ROW_BYTES};
     if (!is_plain(tensor) || !equal(tensor.sizes(), shape) || !tensor.is_contiguous() ||
-        tensor.storage_offset() % 16 != 0)
+        (reinterpret_cast<uintptr_t>(tensor.storage().data()) + tensor.storage_offset()) % 16 != 0)
         fail(operand, "is int8 with shape ", tensor.sizes(),
              ", but must be contiguous, aligned to 16 bytes and of shape ", at::IntArrayRef(shape));
     entry.compact |= bit(operand);

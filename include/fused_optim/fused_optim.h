@@ -201,11 +201,11 @@ fo_error fo_total_norm(const fo_job *job, double *norm);
 enum { FO_SUMS = 4 };
 double *fo_tensor_sums(const fo_job *job);
 /* Decides what the step does to each tensor, advances its counters, and takes the sums that the
- * rule needs. */
+ * rule needs. LAMB may store its new state here. */
 fo_error fo_prepare(const fo_job *job);
 /* After fo_prepare: false if the host can see that no tensor takes the rule in this call. */
 bool fo_may_apply_rule(const fo_job *job);
-/* The one pass that writes arrays. */
+/* The pass that writes the parameters, and all other arrays. */
 fo_error fo_update(const fo_job *job);
 
 #ifdef __cplusplus

@@ -2,7 +2,7 @@
 
 import functools
 import gc
-import inspect
+import sys
 import traceback
 from types import SimpleNamespace, TracebackType
 from typing import Any, Self
@@ -15,7 +15,17 @@ from fused_optim._engine import FusedOptimizer
 _NEED_EVERY_GRADIENT = ("max_grad_norm", "skip_nonfinite", "accumulation_steps", "ema_decay")
 
 
+_BACKWARD = torch.autograd.backward.__code__
 _CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
+
+
+def _nested_backward_runs() -> bool:
+    """In any thread, since each device's part of a backward pass has its own."""
+    for top in sys._current_frames().values():
+        codes = (frame.f_code for frame, _ in traceback.walk_stack(top))
+        if _BACKWARD in codes and _CUSTOM_BACKWARD in codes:  # the second search goes on outwards
+            return True
+    return False
 
 
 def _refuse(reason: str) -> RuntimeError:
@@ -54,7 +64,7 @@ class BackwardHandle:
     """`remove()`, or leaving a `with` block, returns the optimizer to ordinary steps."""
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
-        self._optimizer, self._checked = optimizer, False
+        self._optimizer, self._checked, self._checked_pass = optimizer, False, -1
         self._hooks = [
             param.register_post_accumulate_grad_hook(functools.partial(self._step, index))
             for index, group in enumerate(optimizer.param_groups)
@@ -73,12 +83,13 @@ class BackwardHandle:
             self._checked = True
         group = optimizer.param_groups[group_index]  # loading a checkpoint replaces it
         _check_options(group)
-        frames = traceback.walk_stack(inspect.currentframe())
-        if any(frame.f_code is _CUSTOM_BACKWARD for frame, _ in frames):
-            raise _refuse(
-                "in a nested backward pass, where a gradient may be only a part of the whole. "
-                "Checkpoint with use_reentrant=False"
-            )
+        if (backward_pass := torch._C._current_graph_task_id()) != self._checked_pass:
+            if _nested_backward_runs():
+                raise _refuse(
+                    "in a nested backward pass, where a gradient may be only a part of the whole. "
+                    "Checkpoint with use_reentrant=False"
+                )
+            self._checked_pass = backward_pass
         alone = {**group, "params": [param], "param_names": ()}
         try:
             with torch.no_grad():

@@ -55,9 +55,11 @@ def clip_grad_norm_(
 def _scale(parameters: list[Tensor], grads: list[Tensor], **arguments: Any) -> None:
     try:
         torch.ops.fused_optim.step("scale", grads, grads, [], _IN_PLACE, **arguments)
-    except RuntimeError:
-        # Autograd can give two parameters the same memory for their gradients, which the op refuses
-        # to scale twice. So each gets its own. If the cause was another, the copies fail too.
+    except RuntimeError as error:
+        if "overlap" not in str(error):  # an op cannot raise a type of its own
+            raise
+        # Autograd can give two parameters the same memory for their gradients. Scaling it once for
+        # each would be wrong, so each gets its own.
         copies = {param: param.grad.clone() for param in parameters if param.grad is not None}
         grads = list(copies.values())
         torch.ops.fused_optim.step("scale", grads, grads, [], _IN_PLACE, **arguments)
