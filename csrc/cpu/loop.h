@@ -77,7 +77,7 @@ FO_INLINE void load_as(int format, const char *data, int64_t offset, stride by,
     const char *from = data + offset * format_bytes(format);
     FO_UNROLL
     for (int i = 0; i < by.vecs; i++, from += bytes) {
-        if (i * bytes % 64 == 0) __builtin_prefetch(from + by.prefetch_bytes);
+        if (i * bytes % 64 == 0 && by.prefetch_bytes) __builtin_prefetch(from + by.prefetch_bytes);
 #if !FO_DOUBLE
         if (format != FO_F32) {
             vec_halves stored;
@@ -142,7 +142,9 @@ FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tenso
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++) formats[array] = tensor->format[array];
 
-    const int64_t ahead = FO_PLAIN ? PREFETCH_BYTES : span.prefetch_bytes;
+    /* The hardware follows two wide streams better on its own. */
+    const bool two_streams = BUNDLE == 1 && pass.rule == FO_RULE_sgd && c.reads < FO_BIT(FO_STATE);
+    const int64_t ahead = two_streams ? 0 : FO_PLAIN ? PREFETCH_BYTES : span.prefetch_bytes;
     vec_sums sums = vec_sums_zero();
     cursor at = start_of(&span);
     for (; at.offset + (int64_t)BUNDLE * FO_LANES <= span.count; at = advanced(at, BUNDLE))
