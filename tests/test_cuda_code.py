@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from fused_optim._native import _C
+from tools.native_build import ROOT
 
 pytestmark = pytest.mark.skipif("9.0" not in _C.cuda_architectures, reason="not built for sm_90")
 
@@ -84,10 +85,29 @@ def test_main_loops_move_128_bits_at_a_time():
             assert loads >= stores >= 1, name
 
 
+def looks_up_tables(name):
+    """Sparse rows and Adafactor's factors are found by division, and read from small tables."""
+    rules = re.findall(r"X\((\w+)\)", (ROOT / "csrc/rules/list.h").read_text())
+    return re.search(f"mixed|f64|ILi{rules.index('adafactor')}E", name)
+
+
+def test_only_unaligned_weights_and_gradients_move_in_narrower_parts():
+    for name, code in chunk_kernels().items():
+        moves = re.findall(r"\b(?:LD|ST)G?\.E\S*", "\n".join(main_loop(code)))
+        # A block of int8 state is 8 codes and a scale.
+        widths = (".128", ".64", ".U8") if re.search("compact|mixed", name) else (".128",)
+        narrow = [move for move in moves if not any(width in move for width in widths)]
+        # An unaligned packet is 4 words, or for 16 bits also 2 halves and 3 words.
+        parts = 4 if re.search("f32|f64", name) else 9 + 4 * ("mixed" in name)
+        written = 2 if re.search("mixed|f64", name) else 1  # those write unscaled gradients too
+        assert sum(move.startswith("ST") for move in narrow) <= written * parts, name
+        if not looks_up_tables(name):
+            assert sum(move.startswith("LD") for move in narrow) <= 2 * parts, name
+
+
 def test_main_loops_load_before_they_compute():
     for name, code in chunk_kernels().items():
         loop = main_loop(code)
         last_load = max(index for index, text in enumerate(loop) if "LDG" in text)
-        assert not any(re.search(r"\b(STG|MUFU\.RSQ|FCHK)", text) for text in loop[:last_load]), (
-            name
-        )
+        work = r"\b(STG|MUFU\.RSQ|FCHK)" if looks_up_tables(name) else r"\b(STG|MUFU)"
+        assert not any(re.search(work, text) for text in loop[:last_load]), name
