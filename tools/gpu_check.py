@@ -12,15 +12,15 @@ from pathlib import Path
 from tools.native_build import ROOT
 
 SANITIZED = {
-    "memory_forms": "visited_exactly_once or (test_gradient_forms and AdamW) or views_of_a_flat",
-    "reductions": "test_large_tensors or large_16_bit",
-    "sparse": "test_popular_rows or test_random_cases",
-    "muon": "test_other_strides_and_groups",
-    "stages": "test_grad_scaler_with_every_stage",
+    "engine/test_memory_forms": "visited_exactly_once or (test_gradient_forms and AdamW) or views_of_a_flat",
+    "rules/test_reductions": "test_large_tensors or large_16_bit",
+    "engine/test_sparse": "test_popular_rows or test_random_cases",
+    "rules/test_muon": "test_other_strides_and_groups",
+    "engine/test_stages": "test_grad_scaler_with_every_stage",
 }
 # By file, since others import packages whose probing of the driver counts as errors.
 SANITIZED_TESTS = [
-    *(f"tests/test_{name}.py" for name in SANITIZED),
+    *(f"tests/{name}.py" for name in SANITIZED),
     "-k",
     " or ".join(SANITIZED.values()),
 ]

@@ -101,7 +101,7 @@ def test_a_compiled_train_step(name):
 
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[1] / "docs" / "keras.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "keras.md").read_text()
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert examples
     monkeypatch.chdir(tmp_path)

@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 import fused_optim
 from cases import Case, every_case, every_namesake, every_optimizer
+from composed import ALL
+from copies import COPIES, through_a_file
 from fused_optim import _formats
 from fused_optim._native import _C, ISA
 from fused_optim.apex import FusedAdam
@@ -24,8 +26,6 @@ from helpers import (
     twins,
     ulp,
 )
-from test_checkpoints import COPIES, through_a_file
-from test_stages import ALL
 
 INT8 = {"state_dtype": torch.int8}
 KINDS = {
@@ -255,7 +255,7 @@ def saved_run(kind):
 
 @every_kind
 def test_checkpoints_of_format_1_still_load(kind):
-    saved = torch.load(Path(__file__).parent / "checkpoints" / f"{kind}.pt")
+    saved = torch.load(Path(__file__).parents[1] / "checkpoints" / f"{kind}.pt")
     optimizer = saved_run(kind)
     optimizer.load_state_dict(saved["optimizer"])
     (param,) = params_of(optimizer)

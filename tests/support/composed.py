@@ -3,7 +3,9 @@
 import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from helpers import params_of
+from helpers import (
+    params_of,
+)
 
 
 class Composed:
@@ -64,3 +66,15 @@ class Composed:
             self.averaged.update_parameters(self.model)
             if self.overwrite_every and self.averaged.n_averaged % self.overwrite_every == 0:
                 self.model.load_state_dict(self.averaged.module.state_dict())
+
+
+STAGES = [
+    {"max_grad_norm": 15.0},
+    {"max_grad_value": 0.4},
+    {"skip_nonfinite": True},
+    {"accumulation_steps": 3},
+    {"ema_decay": 0.7},
+]
+
+
+ALL = {key: value for stage in STAGES for key, value in stage.items()} | {"ema_overwrite_every": 2}

@@ -51,8 +51,8 @@ def test_cpu_kernels_and_glue():
     shutil.copy(place / "_C.so", package)
     run_sanitized(f"--backend={ISA}", PYTHONPATH=str(package.parent))
     run_sanitized(
-        "tests/test_ops.py",
-        "tests/test_bad_input.py",
+        "tests/engine/test_ops.py",
+        "tests/engine/test_bad_input.py",
         "-k",
         "not cuda",
         PYTHONPATH=str(package.parent),

@@ -22,6 +22,8 @@ from torch.nn import Parameter
 
 import fused_optim
 from cases import CASES, Case
+from composed import ALL
+from copies import through_a_file
 from helpers import (
     assert_identical,
     assert_matches,
@@ -34,8 +36,6 @@ from helpers import (
     train,
     twins,
 )
-from test_checkpoints import through_a_file
-from test_stages import ALL
 
 shapes = st.lists(st.integers(1, 9), max_size=3).map(tuple)
 choices = st.integers(0, 100)

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 import fused_optim
 from cases import Case, every_optimizer
-from composed import Composed
+from composed import ALL, STAGES, Composed
+from copies import COPIES, through_a_file
 from helpers import (
     HALVES,
     assert_identical,
@@ -23,17 +24,8 @@ from helpers import (
     train,
     twins,
 )
-from test_checkpoints import COPIES, through_a_file
-from test_grad_scaler import scaled_step
+from scaling import scaled_step
 
-STAGES = [
-    {"max_grad_norm": 15.0},
-    {"max_grad_value": 0.4},
-    {"skip_nonfinite": True},
-    {"accumulation_steps": 3},
-    {"ema_decay": 0.7},
-]
-ALL = {key: value for stage in STAGES for key, value in stage.items()} | {"ema_overwrite_every": 2}
 COMBINATIONS = [
     {key: value for stage in chosen for key, value in stage.items()}
     for count in range(1, 6)

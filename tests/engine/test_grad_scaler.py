@@ -9,25 +9,11 @@ from helpers import (
     assert_identical,
     assert_matches,
     make_params,
-    params_of,
     set_grads,
     snapshot,
     twins,
 )
-
-either_way = pytest.mark.parametrize("fused", [None, True], ids=["plain", "fused"])
-
-
-def scaled_step(scaler, optimizer, overflow=False, unscale_first=False):
-    params = [param for param in params_of(optimizer) if param.grad is not None]
-    for param in params:
-        param.grad = scaler.scale(param.grad).reshape(param.shape)
-    if overflow:
-        params[0].grad.view(-1)[0] = torch.inf
-    if unscale_first:
-        scaler.unscale_(optimizer)
-    scaler.step(optimizer)
-    scaler.update()
+from scaling import either_way, scaled_step
 
 
 @every_optimizer

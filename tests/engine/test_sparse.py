@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import fused_optim
 from cases import CASES, Case, every_case, every_optimizer
+from composed import ALL, STAGES
 from helpers import (
     HALVES,
     assert_identical,
@@ -23,17 +24,8 @@ from helpers import (
     snapshot,
     twins,
 )
-from test_grad_scaler import either_way
-from test_stages import ALL, STAGES
-
-
-def sparse_grad(param, indices, dims=1):
-    indices = torch.as_tensor(indices, dtype=torch.int64).reshape(dims, -1)
-    # Sums of these are exact in any dtype, so that the dense gradient is really equal.
-    values = torch.randint(-8, 9, (indices.size(1), *param.shape[dims:])) / 4
-    return torch.sparse_coo_tensor(
-        indices, values.to(param.dtype), param.shape, check_invariants=False
-    ).to(param.device)
+from scaling import either_way
+from sparse_grads import sparse_grad
 
 
 def densified(grad):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import fused_optim
 from cases import CASES, ONE_EACH, Case, every_optimizer
+from composed import ALL
 from helpers import (
     HALVES,
     assert_identical,
@@ -21,8 +22,7 @@ from helpers import (
     train,
     twins,
 )
-from test_sparse import sparse_grad
-from test_stages import ALL
+from sparse_grads import sparse_grad
 
 pytestmark = pytest.mark.gpu
 every_case = pytest.mark.parametrize("case", [*ONE_EACH, Case("Muon")], ids=lambda case: case.name)

@@ -16,9 +16,9 @@ from torch.testing import assert_close
 
 import fused_optim
 from cases import ONE_EACH, Case
+from composed import ALL
 from helpers import assert_identical, make_params, set_grads
 from ranks import Ranks, place
-from test_stages import ALL
 
 pytestmark = pytest.mark.xdist_group("ranks")
 

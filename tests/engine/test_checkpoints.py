@@ -1,14 +1,13 @@
 """Saving and loading, with torch's classes and with ours."""
 
 import copy
-import io
-import pickle
 
 import pytest
 import torch
 
 import fused_optim
 from cases import every_namesake, every_optimizer
+from copies import COPIES, through_a_file
 from fused_optim import _state
 from helpers import (
     HALVES,
@@ -21,12 +20,6 @@ from helpers import (
     train,
     twins,
 )
-
-
-def through_a_file(optimizer, **options):
-    file = io.BytesIO()
-    torch.save(optimizer.state_dict(), file)
-    return torch.load(io.BytesIO(file.getvalue()), **options)
 
 
 @every_namesake
@@ -57,19 +50,6 @@ def test_has_the_keys_of_torch(case):
     if case.name == "SGD":
         del forms[0]["step"]
     assert forms[0] == forms[1]
-
-
-def by_state_dict(case, optimizer):
-    resumed = case.ours(clones(params_of(optimizer)))
-    resumed.load_state_dict(through_a_file(optimizer, map_location="cpu"))
-    return resumed
-
-
-COPIES = {
-    "state_dict": by_state_dict,
-    "deepcopy": lambda case, optimizer: copy.deepcopy(optimizer),
-    "pickle": lambda case, optimizer: pickle.loads(pickle.dumps(optimizer)),
-}
 
 
 @every_optimizer

@@ -1,0 +1,28 @@
+"""The ways in which users copy an optimizer."""
+
+import copy
+import io
+import pickle
+
+import torch
+
+from helpers import clones, params_of
+
+
+def through_a_file(optimizer, **options):
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+def by_state_dict(case, optimizer):
+    resumed = case.ours(clones(params_of(optimizer)))
+    resumed.load_state_dict(through_a_file(optimizer, map_location="cpu"))
+    return resumed
+
+
+COPIES = {
+    "state_dict": by_state_dict,
+    "deepcopy": lambda case, optimizer: copy.deepcopy(optimizer),
+    "pickle": lambda case, optimizer: pickle.loads(pickle.dumps(optimizer)),
+}
