@@ -11,8 +11,8 @@ namespace fused_optim {
 void Describer::check_array(const at::Tensor &tensor, int operand, const at::Tensor &param,
                             at::IntArrayRef shape) const {
     if (operand == FO_MASTER) {
-        const at::ScalarType wanted = param.dtype() == at::kHalf ? at::kFloat : at::kShort;
-        if (tensor.dtype() != wanted)
+        const at::ScalarType wanted = param.dtype() == at::kHalf ? at::kFloat : at::kBFloat16;
+        if (tensor.dtype() != wanted && (wanted == at::kFloat || tensor.dtype() != at::kShort))
             fail(operand, "has dtype ", tensor.dtype(), ", but a ", param.dtype(),
                  " parameter needs ", wanted);
     } else if (format_of(tensor.scalar_type()) == NO_FORMAT)

@@ -26,9 +26,13 @@ class WithCheckpoints(_state.WithState, _options.WithOptions):
         return _for_torch(self.param_groups, self.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As in torch, but state keeps its precision, and options that it lacks are kept."""
-        with self.register_load_state_dict_pre_hook(_prepared):  # after the user's hooks
-            super().load_state_dict(state_dict)
+        """As in torch, but state keeps its precision. Of our own options, those that the
+        constructor named keep their values, and so do those that the checkpoint lacks."""
+        optimizer = self._unwrapped()
+        # The hook runs after the user's own.
+        with optimizer.register_load_state_dict_pre_hook(_prepared), torch.inference_mode(False):
+            super(WithCheckpoints, optimizer).load_state_dict(state_dict)
+        optimizer._check_ranks([])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         states = state["state"]
@@ -48,13 +52,12 @@ def has_same_sizes(groups: list[Group], saved_groups: list[Group]) -> bool:
 
 
 def _prepared(optimizer: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """A checked copy of `checkpoint`. Options of ours that it lacks keep their present values."""
+    """A checked copy of `checkpoint`."""
     groups = optimizer.param_groups
     if not has_same_sizes(groups, checkpoint["param_groups"]):
         return checkpoint  # for torch's loader to refuse
-    kept = (*_options.NAMES, *optimizer._own_keys)
     saved_groups = [
-        {key: group[key] for key in kept if key in group} | saved
+        optimizer._loaded_group(group, saved)
         for group, saved in zip(groups, checkpoint["param_groups"], strict=True)
     ]
     _options.common_options(saved_groups)
@@ -88,6 +91,8 @@ class _Loader:
             if not saved or not _state.has_kernels(group, param):
                 continue
             self._left_to_torch.pop(saved_id, None)
+            if "master_weight" in saved:
+                saved = _with_usable_master(group, param, saved)
             form = None
             if type(param) in _state.PLAIN_TYPES:
                 if (kind := (param.dtype, *saved)) not in forms:
@@ -115,7 +120,7 @@ class _Loader:
             return None
         for key in saved:
             if key in rule.counters:
-                form.append((key, _dtypes.of_counter(key, param), True))
+                form.append((key, _dtypes.of_counter(key, group, param), True))
             elif key in rule.arrays:
                 dtype = self._optimizer._array_dtype(key, group, param)
                 if dtype == torch.int8 or not _dtypes.fits(key, param, dtype):
@@ -139,21 +144,29 @@ class _Loader:
 
     def _converted(self, group: Group, param: torch.Tensor, saved: State) -> tuple[State, State]:
         """The entries that the rule knows, and the others."""
-        if _dtypes.is_other_half(param, getattr(saved.get("master_weight"), "dtype", None)):
-            saved = {key: value for key, value in saved.items() if key != "master_weight"}
         if problem := _state.find_problem(self._rule, param, saved):
             name = _state.name_among(self._optimizer.param_groups, param)
             raise ValueError(f"fused_optim: cannot load {name}: {problem}. Nothing was changed.")
         state, unknown = {}, {}
         for key, value in saved.items():
             if value is not None and key in self._rule.counters:
-                state[key] = _state.new_counter(key, param, value)
+                state[key] = _state.new_counter(key, param, value, group)
             elif value is not None and key in self._rule.arrays:
                 dtype = self._optimizer._array_dtype(key, group, param)
                 state[key] = _restored_array(key, group, param, value, dtype)
             else:
                 unknown[key] = value
         return state, unknown
+
+
+def _with_usable_master(group: Group, param: torch.Tensor, saved: State) -> State:
+    master = saved["master_weight"]
+    dtype = getattr(master, "dtype", None)
+    if not group.get("master_weights") or _dtypes.is_other_half(param, dtype):
+        return {key: value for key, value in saved.items() if key != "master_weight"}
+    if dtype == torch.int16:  # storage format 1 has the same bits
+        return {**saved, "master_weight": _state.viewed_as(master, torch.bfloat16)}
+    return saved
 
 
 def _has_form(param: torch.Tensor, saved: State, form: _Form) -> bool:
@@ -165,7 +178,7 @@ def _has_form(param: torch.Tensor, saved: State, form: _Form) -> bool:
         if is_counter:
             if value.dim() or value.requires_grad or value.is_meta:
                 return False
-        elif (value.shape, value.stride(), value.device) != layout:
+        elif (value.shape, value.stride(), value.device) != layout or value.is_inference():
             return False
     return True
 
@@ -185,7 +198,8 @@ def _restored_array(
         )
     if saved.dtype == torch.int8:
         saved = _formats.expand(saved, param).to(dtype)
-    if (saved.dtype, saved.device, saved.stride()) == (dtype, param.device, param.stride()):
+    has_form = (saved.dtype, saved.device, saved.stride()) == (dtype, param.device, param.stride())
+    if has_form and not saved.is_inference():
         return saved
     return _state.empty_array(key, param, dtype).copy_(saved.detach())
 
@@ -202,6 +216,10 @@ def _for_torch(groups: list[Group], checkpoint: dict[str, Any]) -> dict[str, Any
                 for key, value in state.pop(saved_id, {}).items()
                 if key not in _state.STAGE_KEYS
             }
+            if isinstance(step := entries.get("step"), torch.Tensor):
+                entries["step"] = step.to(
+                    torch.promote_types(torch.get_default_dtype(), torch.float32)
+                )
             if (
                 any(getattr(value, "ndim", 0) for value in entries.values())
                 or float(entries.get("step", 0)) > 0

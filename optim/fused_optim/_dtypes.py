@@ -29,8 +29,11 @@ def default(param: Tensor) -> torch.dtype:
 
 
 def _of_master_weight(param: Tensor) -> torch.dtype:
-    """A bf16 parameter is the upper half of its fp32 weight, so only the lower half is stored."""
-    return torch.int16 if param.dtype == torch.bfloat16 else torch.float32
+    """A bf16 parameter is the upper half of its fp32 weight, so only the lower half is stored.
+
+    Those bits pose as bfloat16, since no collective takes int16. They are never used as numbers.
+    """
+    return torch.bfloat16 if param.dtype == torch.bfloat16 else torch.float32
 
 
 def of_array(
@@ -60,10 +63,15 @@ def of_loaded_array(key: str, group: Group, saved: torch.dtype, new: torch.dtype
     return new
 
 
-def of_counter(key: str, param: Tensor, saved: torch.dtype | None = None) -> torch.dtype:
+def of_counter(
+    key: str, group: Group, param: Tensor, saved: torch.dtype | None = None
+) -> torch.dtype:
+    """Torch's float32 stops counting at 2**24, so it serves only where that does no harm."""
+    rounds = wide(param) != param.dtype or group.get("state_dtype") in (torch.bfloat16, torch.int8)
     double = (
         torch.float64 in (saved, torch.get_default_dtype())
-        or key == "ema_step"  # fp32 stops counting at 2**24, which an overwrite period would notice
+        or (key == "step" and rounds)  # it seeds the noise
+        or key == "ema_step"  # it times the overwrite
         or (key == "exp_avg_norm" and param.dtype.to_real() == torch.float64)  # not one of torch's
     )
     return torch.float64 if double else torch.float32
@@ -72,7 +80,11 @@ def of_counter(key: str, param: Tensor, saved: torch.dtype | None = None) -> tor
 def fits(key: str, param: Tensor, dtype: torch.dtype) -> bool:
     """Whether an array of this dtype can be converted into the parameter's state."""
     if key == "master_weight":
-        return param.itemsize > 2 or dtype == _of_master_weight(param)
+        return (
+            param.itemsize > 2
+            or dtype == _of_master_weight(param)
+            or (param.dtype, dtype) == (torch.bfloat16, torch.int16)
+        )
     if dtype == torch.int8:
         return key not in _SUMS and not param.is_complex()
     return dtype.is_complex if param.is_complex() else dtype.is_floating_point
@@ -82,5 +94,6 @@ def is_other_half(param: Tensor, master_weight: torch.dtype | None) -> bool:
     """Whether a master weight was saved for fp16 and the model is now bf16, or the reverse."""
     return (param.dtype, master_weight) in (
         (torch.float16, torch.int16),
+        (torch.float16, torch.bfloat16),
         (torch.bfloat16, torch.float32),
     )

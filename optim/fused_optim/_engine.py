@@ -1,7 +1,11 @@
 """The base of every optimizer class. A step is one native call: Python runs only to make state."""
 
 import inspect
-from collections.abc import Callable
+import operator
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, ClassVar, overload
 
 import torch
@@ -10,22 +14,35 @@ from torch.autograd import profiler
 from torch.compiler import is_compiling
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from fused_optim import _dtypes, _fallback
+from fused_optim import _dtypes, _fallback, _state
 from fused_optim._checkpoint import WithCheckpoints
 from fused_optim._rule import Group
 from fused_optim._weights import WithWeights
+from fused_optim._window import WithWindow
+
+# A change that must happen if and only if an update does. It must run no Python code, so that
+# Ctrl-C cannot come between them: `functools.partial` of `dict.update` or `Tensor.add_`, say.
+Commit = Callable[[], object]
+# In the copy of a group that a rule reads, if the group's count already includes this step.
+COUNTED = "step_is_counted"
 
 
-class FusedOptimizer(WithWeights, WithCheckpoints):
+class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
     """A subclass names its `_rule`, and calls `_set_options` at the end of its `__init__`.
 
     This class steps. Options, state, checkpoints and other forms of the weights each have a base.
+    Every update goes through `_step_groups`, which is all or nothing.
     """
 
     # Whether torch has wrapped a subclass's own `step`, which then fires the hooks.
     _step_is_wrapped: ClassVar[bool] = False
 
-    _grad_norm: torch.Tensor | None = None
+    _grad_norm: torch.Tensor | None
+    # Whether `_step_part` has begun a step, and counted it, which `step()` has yet to end.
+    _step_is_begun: bool
+
+    def _fresh_attributes(self) -> dict[str, Any]:
+        return super()._fresh_attributes() | {"_grad_norm": None, "_step_is_begun": False}
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -54,50 +71,113 @@ class FusedOptimizer(WithWeights, WithCheckpoints):
             type(self)._step_is_wrapped = True
         super()._patch_step_function()
 
+    def _count_step(self) -> Sequence[Commit]:
+        """For a class that keeps counts in its groups: what advances them all by one step.
+
+        It is done together with the step's first update. The later ones of a step in parts see
+        groups with the key `COUNTED`. The step that only makes state is not counted.
+        """
+        return ()
+
     def _step(self, closure: Callable[[], float] | None = None) -> float | None:
-        if self._averages_in_place:
-            raise RuntimeError(
-                "fused_optim: step() inside ema_weights() would be undone on leaving it"
-            )
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step_groups(self)
+        if self._step_is_begun:
+            rest = self._holder_of(self.param_groups, {COUNTED: True})
+            self._step_groups(rest, [partial(setattr, self, "_step_is_begun", False)])
+        else:
+            self._step_groups(self, self._count_step())
         return loss
 
-    def _step_groups(self, holder: Any) -> None:
-        """Steps `holder.param_groups`: the optimizer's own, or a part of them."""
-        if needs := self._rule.binding.step(holder, self.state, False):
-            self._step_with_help(holder, *needs)
+    def _step_part(self, group: Group, params: list[torch.Tensor], begins_step: bool) -> None:
+        """Steps some of a group's parameters. The parts from one that `begins_step` up to the next
+        such, with a `step()` for the other parameters if there is one, count as one step."""
+        self = self._unwrapped()
+        part = {"params": params, "param_names": ()}
+        if begins_step:
+            begin = partial(setattr, self, "_step_is_begun", True)
+            self._step_groups(self._holder_of([group], part), [*self._count_step(), begin])
+        else:
+            self._step_groups(self._holder_of([group], {**part, COUNTED: True}))
+
+    def _holder_of(self, groups: list[Group], changes: Group) -> SimpleNamespace:
+        """Stands in for the optimizer in the native call, with changed copies of `groups`."""
+        return SimpleNamespace(
+            **vars(self) | {"param_groups": [group | changes for group in groups]}
+        )
+
+    def _step_groups(self, holder: Any, commits: Sequence[Commit] = ()) -> None:
+        """Steps `holder.param_groups`: the optimizer's own, or copies of a part of them."""
+        if self._averages_in_place:
+            raise RuntimeError(
+                "fused_optim: step() inside ema_weights() would be undone on leaving it"
+            )
+        groups = holder.param_groups
+        if (
+            groups
+            and groups[0].get("accumulation_steps") != self._window_length
+            and self._must_close_window(groups)
+        ):
+            holder = self._holder_of(groups, {"accumulation_steps": 2})  # so this call is its last
+        step = self._rule.binding.step
+        if commits:
+            needs = _together(partial(step, holder, self.state, False), commits)
+        else:
+            needs = step(holder, self.state, False)
+        if needs:
+            self._step_with_help(holder, commits, *needs)
 
     def _step_with_help(
         self,
         holder: Any,
-        missing: list[tuple[Group, torch.Tensor, list[str]]],
+        commits: Sequence[Commit],
+        missing: _state.Missing,
         foreign: list[tuple[Group, torch.Tensor]],
         norm_device: torch.device | None,
     ) -> None:
-        """New state is installed only after the step has passed its checks."""
-        step_foreign = (
-            _fallback.torch_step(self, foreign, self._own_options(foreign[0][0]))
-            if foreign
-            else None
-        )
-        with torch.inference_mode(False):
-            shared = self._shared_counts() if missing else {}
-            completed = {
-                param: self._completed(group, param, keys, shared) for group, param, keys in missing
-            }
+        """New state is installed together with the update, if that passes its checks."""
+        step_foreign = None
+        if foreign:
+            lacking = {key: None for group, _ in foreign for key in self._beyond_torch(group)}
+            step_foreign = _fallback.torch_step(self, foreign, list(lacking))
+        if missing or norm_device is not None:
+            self._check_ranks(missing)
+        completed = self._completed_states(missing)
+        if holder is self and not self.state and all(map(_state.asks_for_state, self.param_groups)):
+            for group, param, _ in missing:
+                self._count_empty_step(group, completed[param])
+            self.state.update(completed)
+        else:
             if norm_device is not None:
-                self._refuse_partial_norm()  # a checkpoint may have brought the option
-                self._grad_norm = torch.zeros((), dtype=torch.float64, device=norm_device)
-        if self._rule.binding.step(holder, {**self.state, **completed}, True):
-            raise RuntimeError("fused_optim: another thread changed the optimizer during step()")
-        for param, state in completed.items():
-            self.state[param].update(state)
+                with torch.inference_mode(False):
+                    norm = torch.zeros((), dtype=torch.float64, device=norm_device)
+                self._grad_norm = holder._grad_norm = norm
+            step = partial(self._rule.binding.step, holder, self._with(completed, holder), True)
+            if _together(step, [*self._installing(completed), *commits]):
+                raise RuntimeError(
+                    "fused_optim: another thread changed the optimizer during step()"
+                )
         if step_foreign:
             step_foreign()
+
+    def _with(self, completed: dict[torch.Tensor, _state.State], holder: Any) -> dict[Any, Any]:
+        """The state of the holder's parameters alone, so that a step in parts takes linear time."""
+        params = (param for group in holder.param_groups for param in group["params"])
+        return {param: self.state[param] for param in params if param in self.state} | completed
+
+    def _installing(self, completed: dict[torch.Tensor, _state.State]) -> list[Commit]:
+        """Whoever holds a parameter's state dict already sees the new entries too."""
+        new = {param: state for param, state in completed.items() if param not in self.state}
+        return [
+            partial(self.state.update, new),
+            *(
+                partial(self.state[p].update, state)
+                for p, state in completed.items()
+                if p not in new
+            ),
+        ]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if is_compiling() or profiler._is_profiler_enabled:
@@ -131,6 +211,15 @@ class FusedOptimizer(WithWeights, WithCheckpoints):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_grad_norm": self._grad_norm}
+
+
+def _together(step: Callable[[], Any], commits: Sequence[Commit]) -> Any:
+    """Calls `step`, and then `commits` unless it returns what it needs first.
+
+    Python raises KeyboardInterrupt only between bytecodes, and these iterators run none.
+    """
+    commit = partial(deque, map(operator.call, commits), 0)
+    return next(filter(None, map(operator.call, (step, commit))), None)
 
 
 def _step(optimizer: FusedOptimizer, *args: Any, **kwargs: Any) -> float | None:

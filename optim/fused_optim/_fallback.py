@@ -12,7 +12,7 @@ from fused_optim._rule import Group
 def torch_step(
     optimizer: torch.optim.Optimizer,
     params: list[tuple[Group, torch.Tensor]],
-    own_options: dict[str, Any],
+    own_options: list[str],
 ) -> Callable[[], None]:
     """A call that steps just `params`. Raises now if torch's code would get them wrong."""
     group, param = params[0]

@@ -1,18 +1,17 @@
-"""The keyword-only options that every optimizer takes: their values, and their place in groups."""
+"""The keyword-only options that every optimizer takes. They live in the groups, and only there."""
 
-import sys
-import traceback
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, ClassVar, TypedDict
 
 import torch
 
+from fused_optim._ranks import WithRanks
 from fused_optim._rule import Group
 
 
-class Options(TypedDict, total=False):
-    """Each applies to the whole optimizer. docs/stages.md and docs/precision.md describe them."""
+class Stages(TypedDict, total=False):
+    """These apply to the whole optimizer. docs/stages.md describes them."""
 
     max_grad_norm: float | None
     max_grad_value: float | None
@@ -20,6 +19,12 @@ class Options(TypedDict, total=False):
     accumulation_steps: int
     ema_decay: float | None
     ema_overwrite_every: int | None
+    norm_group: Any
+
+
+class Options(Stages, total=False):
+    """The stages, and the storage options that docs/precision.md describes."""
+
     state_dtype: torch.dtype | None
     master_weights: bool
     stochastic_rounding: bool
@@ -50,29 +55,31 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     "master_weights": _FLAG,
     "stochastic_rounding": _FLAG,
 }
-_OFF = {
+# What an absent key, or None, stands for.
+_IMPLIED = {
     "skip_nonfinite": False,
     "accumulation_steps": 1,
     "master_weights": False,
-    "stochastic_rounding": False,
+    "stochastic_rounding": True,
 }
 NAMES = frozenset(_VALID)
 
 
 def options_in(source: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that a group or a call turns on. Raises for an invalid value."""
+    """The options that a group or a call sets to other than their implied values.
+
+    Raises for an invalid value.
+    """
     found = {}
     for name, (is_valid, expected) in _VALID.items():
         if (value := source.get(name)) is None:
             continue
         if not is_valid(value):
             raise ValueError(f"{name} must be {expected}, but is {value!r}")
-        if value != _OFF.get(name):
+        if value != _IMPLIED.get(name):
             found[name] = value
     if "ema_overwrite_every" in found and "ema_decay" not in found:
         raise ValueError("ema_overwrite_every needs ema_decay")
-    if "master_weights" in found and "stochastic_rounding" in found:
-        raise ValueError("stochastic_rounding has no use with master_weights, which lose nothing")
     return found
 
 
@@ -96,69 +103,75 @@ def check_range(low: float, high: float, **values: float | torch.Tensor) -> None
             raise ValueError(f"Invalid {name}: {value}; it must be at least {low} and below {high}")
 
 
-def _called_by_zero() -> bool:
-    """ZeroRedundancyOptimizer tells the optimizer that it builds nothing, but it is the caller."""
-    zero = "torch.distributed.optim.zero_redundancy_optimizer"
-    return zero in sys.modules and any(
-        frame.f_globals.get("__name__") == zero for frame, _ in traceback.walk_stack(None)
-    )
-
-
-class WithOptions(torch.optim.Optimizer):
-    """Keeps the options in the groups, and the same in all of them."""
+class WithOptions(WithRanks):
+    """An option at its implied value enters no group, so a plain optimizer has torch's exactly."""
 
     # Group keys that torch's namesake lacks, beyond the shared options.
     _own_keys: ClassVar[tuple[str, ...]] = ()
+    # Options that are on unless the constructor or a checkpoint says otherwise.
+    _usual_options: ClassVar[Mapping[str, Any]] = {}
 
-    _has_options = False
-    _inside_zero = False
+    # Options that the user gave, to the constructor or in a group. No checkpoint overrules them.
+    _named: frozenset[str]
+    _is_built: bool
+
+    def _fresh_attributes(self) -> dict[str, Any]:
+        return super()._fresh_attributes() | {"_named": frozenset(), "_is_built": False}
 
     def _set_options(self, options: Mapping[str, Any], **own: Any) -> None:
-        """Only what is turned on enters the groups, so a plain optimizer has torch's exactly."""
-        self._inside_zero = _called_by_zero()
-        if options or any(own.values()) or not all(map(NAMES.isdisjoint, self.param_groups)):
-            self._enter_options(options, own)
-        if self.defaults.get("fused") and self.defaults.get("differentiable"):
-            raise RuntimeError("`fused` does not support `differentiable`")
-        self._apply_defaults()
-
-    def _enter_options(self, options: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        """`own` are further group keys, which enter if they are true."""
+        options = dict(options)
+        self._set_norm_group(options.pop("norm_group", None))
         if unknown := options.keys() - NAMES:
             raise TypeError(
                 f"{type(self).__name__}.__init__() got an unexpected keyword argument "
                 f"'{min(unknown)}'"
             )
-        chosen = options_in(options) | {key: value for key, value in own.items() if value}
+        own = {key: value for key, value in own.items() if value}
+        self.defaults.update(own)
+        if self.defaults.get("fused") and self.defaults.get("differentiable"):
+            raise RuntimeError("`fused` does not support `differentiable`")
+        chosen = own | options_in({**self._usual_options, **options})
         for group in self.param_groups:
             group.update(chosen | group)
-        self.defaults.update(chosen | common_options(self.param_groups))
-        self._refuse_partial_norm()
+        common_options(self.param_groups)
+        self._named = self._named.union(options, own.keys() & self._own_keys)
+        self._finish_building()
+        self._check_ranks([])
 
-    def _refuse_partial_norm(self) -> None:
-        for name in ("max_grad_norm", "skip_nonfinite") if self._inside_zero else ():
-            if self.param_groups[0].get(name):
-                raise ValueError(
-                    f"{name} cannot be used inside ZeroRedundancyOptimizer, where each rank's "
-                    "optimizer sees only some of the gradients. Set it to None, and call "
-                    "fused_optim.clip_grad_norm_ before step()."
-                )
-
-    def _apply_defaults(self) -> None:
-        self._has_options = True
+    def _finish_building(self) -> None:
+        self._is_built = True
         # Only on request: trainers treat an optimizer with this flag differently.
         if self.defaults.get("fused"):
             self._step_supports_amp_scaling = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self._has_options and isinstance(param_group, dict):
-            in_use = options_in(self.param_groups[0])
-            common_options([self.param_groups[0], in_use | param_group])
+        named = NAMES.intersection(param_group) if isinstance(param_group, dict) else NAMES
+        if self._is_built and self.param_groups and isinstance(param_group, dict):
+            first = self.param_groups[0]
+            in_use = dict.fromkeys(NAMES & self.defaults.keys()) | options_in(first)
+            common_options([first, in_use | param_group])
             param_group.update(in_use | param_group)
         super().add_param_group(param_group)
+        self._unwrapped()._named |= named
 
-    def _own_options(self, group: Group) -> dict[str, Any]:
-        return options_in(group) | {key: group[key] for key in self._own_keys if group.get(key)}
+    def _loaded_group(self, group: Group, saved: Group) -> Group:
+        """`saved`, with `group`'s values of the options that the user named or that it lacks."""
+        kept = NAMES.union(self._own_keys) - (self._usual_options.keys() - self._named)
+        return {key: group[key] for key in group if key in kept} | {
+            key: value for key, value in saved.items() if key not in self._named
+        }
+
+    def _beyond_torch(self, group: Group) -> list[str]:
+        """The options that `group` asks for, and that torch's own code would ignore."""
+        asked = dict.fromkeys(self._named & {"stochastic_rounding"}, True) | options_in(group)
+        return [key for key, value in asked.items() if value is not False] + [
+            key for key in self._own_keys if group.get(key)
+        ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_named": self._named}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._apply_defaults()
+        self._finish_building()

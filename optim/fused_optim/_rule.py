@@ -26,7 +26,8 @@ def constant(value: float) -> Source:
 
 BETAS = {"beta1": Source("betas", 0), "beta2": Source("betas", 1)}
 
-_COMMON = {name: optional(name) for name in ("decoupled_weight_decay", "maximize")}
+# A key that a class does not take may be left in a group by another optimizer, and is not read.
+_COMMON = {"maximize": optional("maximize"), "decoupled_weight_decay": constant(False)}
 # Forms of a rule that only other front ends ask for.
 _COMMON |= dict.fromkeys(
     (
@@ -51,7 +52,7 @@ _STAGES = {
     "clip_each_tensor": constant(False),
     "keep_grads": constant(False),
     "master_weights": optional("master_weights"),
-    "stochastic_rounding": optional("stochastic_rounding"),
+    "stochastic_rounding": optional("stochastic_rounding", 1),
     "norm_eps": constant(1e-6),  # as in torch.nn.utils.clip_grad_norm_
 }
 
@@ -95,5 +96,6 @@ def op_options(rule: str, **values: float) -> list[float]:
 
 
 def op_stages(**values: float) -> list[float]:
-    """The op's `stages` list, likewise."""
+    """The op's `stages` list, likewise. It rounds to nearest unless it is told otherwise."""
+    values.setdefault("stochastic_rounding", 0)
     return [float(values.get(name, _STAGES[name].fallback or 0)) for name in _C.stage_names]

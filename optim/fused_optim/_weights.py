@@ -3,18 +3,24 @@
 import contextlib
 import importlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from fused_optim import _dtypes, _formats, _state
+from fused_optim._base import OptimizerBase
 
 
-class WithWeights(torch.optim.Optimizer):
-    _averages_in_place = False
+class WithWeights(OptimizerBase):
+    _averages_in_place: bool
+
+    def _fresh_attributes(self) -> dict[str, Any]:
+        return super()._fresh_attributes() | {"_averages_in_place": False}
 
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:
         """Puts the moving averages into the parameters, and the weights back on leaving."""
+        self = self._unwrapped()
         if self.param_groups[0].get("ema_decay") is None:
             raise RuntimeError("fused_optim: ema_weights() needs an optimizer made with ema_decay")
         params = [

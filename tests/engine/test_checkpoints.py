@@ -256,7 +256,8 @@ def test_sparse_adam_save_hooks_see_whole_counts_and_may_wrap_the_checkpoint():
 def test_sparse_adam_steps_after_a_checkpoint_turns_accumulation_off():
     param = torch.ones(2)
     param.grad = torch.ones(2).to_sparse()
-    optimizer = fused_optim.SparseAdam([param], accumulation_steps=2)
+    optimizer = fused_optim.SparseAdam([param])
+    optimizer.param_groups[0]["accumulation_steps"] = 2
     checkpoint = optimizer.state_dict()
     checkpoint["param_groups"][0]["accumulation_steps"] = None
     optimizer.load_state_dict(checkpoint)

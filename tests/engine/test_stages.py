@@ -89,7 +89,7 @@ def test_16_bit_parameters_have_fp32_sums_and_averages(dtype, device):
     params = make_params(device, dtype)
     stages = {"accumulation_steps": 300, "max_grad_norm": 1.0, "ema_decay": 0.999}
     ours, oracle = (
-        fused_optim.SGD(params, lr=9, **stages),
+        fused_optim.SGD(params, lr=9, stochastic_rounding=False, **stages),
         Composed(torch.optim.SGD(wide := twins(params), lr=9), **stages),
     )
     train(ours, oracle, steps=300)

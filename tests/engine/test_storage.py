@@ -260,7 +260,12 @@ def test_checkpoints_of_format_1_still_load(kind):
     optimizer.load_state_dict(saved["optimizer"])
     (param,) = params_of(optimizer)
     param.data.copy_(saved["param"])
-    assert_identical(optimizer.state_dict()["state"], saved["optimizer"]["state"])
+    expected = saved["optimizer"]["state"][0]
+    assert optimizer.state[param].keys() == expected.keys()
+    for key, value in optimizer.state[param].items():
+        assert value.dtype != torch.int16
+        loaded = value.view(expected[key].dtype) if value.dim() else value.to(expected[key])
+        assert_identical(loaded, expected[key])
     for _ in range(2):
         optimizer.step()
     assert_identical(optimizer.master_weight(param), saved["two_steps_later"])
@@ -294,7 +299,6 @@ def test_bytes_per_parameter(options, most):
         {"state_dtype": torch.float16},
         {"state_dtype": "int8"},
         {"master_weights": 1},
-        {"stochastic_rounding": True, "master_weights": True},
     ],
     ids=str,
 )
@@ -307,7 +311,7 @@ def test_invalid_options(options):
     ("key", "spoil", "cause"),
     [
         ("exp_avg", lambda codes: codes[:1], "shape"),
-        ("master_weight", lambda bits: bits.bfloat16(), "dtype"),
+        ("master_weight", lambda bits: bits.double(), "dtype"),
     ],
 )
 def test_spoiled_compact_state(key, spoil, cause):

@@ -29,7 +29,7 @@ from helpers import (
 )
 def test_many_steps(case, dtype, device):
     if dtype.is_complex and not case.takes_complex:
-        with pytest.raises(RuntimeError, match="is complex"):
+        with pytest.raises(RuntimeError, match="does not support complex"):
             train(case.ours(make_params(device, dtype)))
         return
     params = make_params(device, dtype)

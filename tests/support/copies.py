@@ -1,6 +1,7 @@
 """The ways in which users copy an optimizer."""
 
 import copy
+import dataclasses
 import io
 import pickle
 
@@ -16,7 +17,9 @@ def through_a_file(optimizer, **options):
 
 
 def by_state_dict(case, optimizer):
-    resumed = case.ours(clones(params_of(optimizer)))
+    """The constructor names no stage, so that all come from the checkpoint."""
+    options = {key: value for key, value in case.options.items() if key != "max_grad_norm"}
+    resumed = dataclasses.replace(case, options=options).ours(clones(params_of(optimizer)))
     resumed.load_state_dict(through_a_file(optimizer, map_location="cpu"))
     return resumed
 

@@ -88,12 +88,16 @@ def assert_matches(ours, oracle, **limits):
 
 
 def snapshot(optimizer):
-    return copy.deepcopy(
+    taken = copy.deepcopy(
         {
             "params": [param.detach() for param in params_of(optimizer)],
             "state": optimizer.state_dict()["state"],
         }
     )
+    for state in taken["state"].values():
+        if getattr(state.get("master_weight"), "dtype", None) == torch.bfloat16:
+            state["master_weight"] = state["master_weight"].view(torch.int16)  # some are NaNs
+    return taken
 
 
 def assert_identical(a, b):

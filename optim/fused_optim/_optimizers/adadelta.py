@@ -13,6 +13,7 @@ class Adadelta(FusedOptimizer, torch.optim.Adadelta):
     """`torch.optim.Adadelta`, fused."""
 
     _rule = Rule("adadelta")
+    _counts_empty_step = True
 
     def __init__(
         self,

@@ -22,6 +22,8 @@ class Adafactor(FusedOptimizer, torch.optim.Adafactor):
             "eps2": Source("eps", 1),
         },
     )
+    _takes_complex = False
+    _counts_empty_step = True
 
     def __init__(
         self,

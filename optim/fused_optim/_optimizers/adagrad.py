@@ -6,9 +6,11 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim import _state
 from fused_optim._engine import FusedOptimizer
-from fused_optim._options import Options
+from fused_optim._options import Options, options_in
 from fused_optim._rule import Group, Rule
 from fused_optim._state import State
+
+_ADD_STATE = ("accumulation_steps", "ema_decay", "master_weights")
 
 
 class Adagrad(FusedOptimizer, torch.optim.Adagrad):
@@ -48,23 +50,29 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         # Torch has just made the state, in the parameter's dtype and with the count on the CPU.
         # Where options add to it, the first step makes all of it instead: distributed checkpointing
         # takes any state that it finds for complete.
-        starts_empty = self.defaults.keys() & {"accumulation_steps", "ema_decay", "master_weights"}
+        missing: _state.Missing = []
         for group in self.param_groups:
+            is_plain = options_in(group).keys().isdisjoint(_ADD_STATE)
             for param in group["params"]:
-                if not _state.has_kernels(group, param):
-                    continue
-                state = self.state.pop(param, {})
-                if starts_empty:
-                    continue
-                if state["sum"].dtype != (dtype := self._array_dtype("sum", group, param)):
-                    state["sum"] = _state.new_array("sum", param, initial_accumulator_value, dtype)
-                self.state[param] = state | {"step": _state.new_counter("step", param, 0)}
+                if _state.has_kernels(group, param):
+                    self.state.pop(param, None)
+                    missing.append((group, param, ["sum"] if is_plain else []))
+        if all(keys for _, _, keys in missing):
+            self._make_sums(missing)
+
+    def _make_sums(self, missing: _state.Missing) -> None:
+        self._check_ranks(missing)
+        self.state.update(self._completed_states(missing))
 
     def share_memory(self) -> None:
-        for group in self.param_groups:
-            for param in group["params"]:
-                if "sum" not in self.state[param]:
-                    self.state[param] = self._completed(group, param, ["sum"], {})
+        self._make_sums(
+            [
+                (group, param, ["sum"])
+                for group in self.param_groups
+                for param in group["params"]
+                if "sum" not in self.state.get(param, ())
+            ]
+        )
         super().share_memory()
 
     def _initial_value(self, key: str, group: Group, state: State) -> Any:

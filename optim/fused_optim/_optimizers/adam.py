@@ -6,13 +6,14 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import Options
-from fused_optim._rule import BETAS, Rule
+from fused_optim._rule import BETAS, Rule, optional
 
 
 class Adam(FusedOptimizer, torch.optim.Adam):
     """`torch.optim.Adam`, fused."""
 
-    _rule = Rule("adam", BETAS)
+    _rule = Rule("adam", {**BETAS, "decoupled_weight_decay": optional("decoupled_weight_decay")})
+    _counts_empty_step = True
 
     def __init__(
         self,
@@ -67,8 +68,7 @@ class AdamW(Adam, torch.optim.AdamW):
         fused: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        torch.optim.AdamW.__init__(
-            self,
+        super(Adam, self).__init__(
             params,
             lr,
             betas,

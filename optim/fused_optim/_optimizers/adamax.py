@@ -13,6 +13,7 @@ class Adamax(FusedOptimizer, torch.optim.Adamax):
     """`torch.optim.Adamax`, fused."""
 
     _rule = Rule("adamax", BETAS)
+    _counts_empty_step = True
 
     def __init__(
         self,

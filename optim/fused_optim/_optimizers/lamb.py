@@ -1,4 +1,5 @@
 from math import inf
+from types import MappingProxyType
 from typing import Unpack
 
 from torch import Tensor
@@ -30,6 +31,7 @@ class LAMB(FusedOptimizer):
     """
 
     _rule = Rule("lamb", OWN_DECAY, stages={"norm_eps": constant(0)})
+    _usual_options = MappingProxyType({"max_grad_norm": 1.0})
 
     def __init__(
         self,
@@ -64,4 +66,4 @@ class LAMB(FusedOptimizer):
                 maximize=maximize,
             ),
         )
-        self._set_options({"max_grad_norm": 1.0, **options}, fused=fused, capturable=capturable)
+        self._set_options(options, fused=fused, capturable=capturable)

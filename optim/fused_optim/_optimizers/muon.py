@@ -30,6 +30,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         "muon",
         {
             "decoupled_weight_decay": constant(True),
+            "maximize": constant(False),
             "a": Source("ns_coefficients", 0),
             "b": Source("ns_coefficients", 1),
             "c": Source("ns_coefficients", 2),
@@ -38,6 +39,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         },
         added=frozenset({"step"}),
     )
+    _takes_complex = False
 
     def __init__(
         self,

@@ -6,14 +6,15 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import Options
-from fused_optim._rule import BETAS, Group, Rule
+from fused_optim._rule import BETAS, Group, Rule, optional
 from fused_optim._state import State
 
 
 class NAdam(FusedOptimizer, torch.optim.NAdam):
     """`torch.optim.NAdam`, fused."""
 
-    _rule = Rule("nadam", BETAS)
+    _rule = Rule("nadam", {**BETAS, "decoupled_weight_decay": optional("decoupled_weight_decay")})
+    _counts_empty_step = True
 
     def __init__(
         self,
@@ -49,3 +50,8 @@ class NAdam(FusedOptimizer, torch.optim.NAdam):
 
     def _initial_value(self, key: str, group: Group, state: State) -> Any:
         return 1 if key == "mu_product" else 0
+
+    def _count_empty_step(self, group: Group, state: State) -> None:
+        super()._count_empty_step(group, state)
+        if "mu_product" in state:
+            state["mu_product"] *= group["betas"][0] * (1 - 0.5 * 0.96 ** group["momentum_decay"])

@@ -6,13 +6,14 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import Options
-from fused_optim._rule import BETAS, Rule
+from fused_optim._rule import BETAS, Rule, optional
 
 
 class RAdam(FusedOptimizer, torch.optim.RAdam):
     """`torch.optim.RAdam`, fused."""
 
-    _rule = Rule("radam", BETAS)
+    _rule = Rule("radam", {**BETAS, "decoupled_weight_decay": optional("decoupled_weight_decay")})
+    _counts_empty_step = True
 
     def __init__(
         self,

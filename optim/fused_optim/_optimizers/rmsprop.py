@@ -19,6 +19,7 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
 
     _rule = Rule("rmsprop", {"eps_inside_sqrt": optional("eps_inside_sqrt")})
     _own_keys = ("eps_inside_sqrt",)
+    _counts_empty_step = True
 
     def __init__(
         self,

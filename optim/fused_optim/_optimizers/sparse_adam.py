@@ -7,11 +7,14 @@ from torch.optim.optimizer import ParamsT
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import Options
 from fused_optim._rule import BETAS, Group, Rule, Source, constant
+from fused_optim._state import asks_for_state
 
 
 def _skips_zeros(group: Group) -> bool:
     """Read once for each group in each step, which makes it the place to refuse dense gradients."""
     if any(param.grad is not None and not param.grad.is_sparse for param in group["params"]):
+        if asks_for_state(group):
+            return True
         raise RuntimeError(
             "SparseAdam does not support dense gradients, please consider Adam instead"
         )
@@ -20,7 +23,9 @@ def _skips_zeros(group: Group) -> bool:
 
 def _count_in_ints(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
     checkpoint["state"] = {
-        key: {**state, "step": int(state["step"])} if "step" in state else state
+        key: {**state, "step": int(state["step"])}
+        if isinstance(state, dict) and "step" in state
+        else state
         for key, state in checkpoint["state"].items()
     }
 

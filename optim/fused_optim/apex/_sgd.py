@@ -56,7 +56,7 @@ class FusedSGD(ApexOptimizer):
         return state
 
     def _to_apex(self, saved: Group, states: States) -> None:
-        for _, state in states:
-            # Beyond that, the count only seeds the rounding of a bf16 buffer.
-            if getattr(state.get("momentum_buffer"), "dtype", None) != torch.bfloat16:
+        for param, state in states:
+            # Beyond that, the count only seeds the rounding of 16-bit values.
+            if param.itemsize > 2:
                 state.pop("step", None)

@@ -1,0 +1,33 @@
+"""The attributes of an optimizer, kept so that trainers' wrappers reach them.
+
+Lightning's and Fabric's wrappers are subclasses of the optimizer's class that skip its `__init__`,
+and forward only the attributes that they fail to find. So no attribute has a default on the class,
+and a method that assigns one does it on `self._unwrapped()`.
+"""
+
+import weakref
+from typing import Any, Self
+
+import torch
+
+
+class OptimizerBase(torch.optim.Optimizer):
+    _itself: weakref.ref[Self]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        vars(self).update(self._fresh_attributes())
+        super().__init__(*args, **kwargs)
+
+    def _fresh_attributes(self) -> dict[str, Any]:
+        """What a new optimizer starts with, and a copy too, but for what `__getstate__` adds."""
+        return {"_itself": weakref.ref(self)}
+
+    def _unwrapped(self) -> Self:
+        """The optimizer itself, even when this is called on a wrapper."""
+        optimizer = self._itself()
+        assert optimizer is not None
+        return optimizer
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(self._fresh_attributes() | vars(self))
+        super().__setstate__(state)
