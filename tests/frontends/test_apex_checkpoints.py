@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import fused_optim
+from apex_cases import LR, every_case, every_class, everything, grouped, make
 from fused_optim import apex
 from helpers import (
     assert_identical,
@@ -17,7 +18,6 @@ from helpers import (
     train,
     twins,
 )
-from test_apex import LR, every_case, every_class, everything, grouped, make
 
 ADAM_KEYS = "lr bias_correction betas eps weight_decay step"
 LAYOUTS = {

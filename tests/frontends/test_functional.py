@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import fused_optim
 from cases import CASES, Case
+from functional_cases import CLASSES, every_class, every_class_case, grads_of, make, our_class
 from fused_optim import functional
 from helpers import (
     HALVES,
@@ -27,12 +28,7 @@ from helpers import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(TorchScript|torch.jit)")
 
-CLASSES = [name[10:] for name in functional.__all__ if name.startswith("Functional")]
 FUNCTIONS = [name for name in functional.__all__ if name.islower() and name != "register"]
-
-
-def our_class(name):
-    return getattr(functional, f"Functional{name}")
 
 
 def torch_class(name):
@@ -49,25 +45,7 @@ def arguments(function):
     return [(each.name, each.kind, each.default) for each in parameters]
 
 
-CLASS_CASES = [
-    case
-    for case in CASES
-    if case.name in CLASSES
-    and case.options.keys() <= inspect.signature(our_class(case.name)).parameters.keys()
-]
 FUNCTION_CASES = [case for case in CASES if case.name.lower() in FUNCTIONS and case.has_namesake]
-every_class_case = pytest.mark.parametrize("case", CLASS_CASES, ids=str)
-every_class = pytest.mark.parametrize(
-    "case", {case.name: case for case in CLASS_CASES}.values(), ids=lambda case: case.name
-)
-
-
-def make(case, params, **more):
-    return our_class(case.name)(params, **case.options, **more)
-
-
-def grads_of(params):
-    return [param.grad for param in params]
 
 
 def contents(optimizer, params):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from functional_cases import CLASSES, every_class, grads_of, make, our_class
 from fused_optim.functional import (
     FunctionalAdagrad,
     FunctionalAdam,
@@ -16,7 +17,6 @@ from fused_optim.functional import (
     sgd,
 )
 from helpers import assert_identical, clones, make_params, set_grads
-from test_functional import CLASSES, every_class, grads_of, make, our_class
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(TorchScript|torch.jit)")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from test_keras import CLASSES, EVERYTHING, assert_same, fused, keras, make, values
+from keras_cases import CLASSES, EVERYTHING, assert_same, fused, keras, make, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning")
 

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from helpers import assert_identical
-from test_keras import (
+from keras_cases import (
     CASES,
     CLASSES,
     EVERYTHING,
@@ -14,7 +14,6 @@ from test_keras import (
     assert_same,
     fused,
     keras,
-    keras_device,  # noqa: F401  (a fixture)
     make,
     values,
 )
