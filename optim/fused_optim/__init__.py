@@ -5,6 +5,7 @@ from typing import Any
 import torch.optim as _torch_optim
 from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
 
+from fused_optim import _submodules  # noqa: F401
 from fused_optim._backward import step_in_backward
 from fused_optim._clip import clip_grad_norm_
 from fused_optim._optimizers.adadelta import Adadelta

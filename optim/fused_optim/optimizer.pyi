@@ -1,0 +1,2 @@
+from torch.optim.optimizer import *  # noqa: F403
+from torch.optim.optimizer import ParamsT as ParamsT
