@@ -27,9 +27,9 @@ def clip_grad_norm_(
     faster still, since it needs no pass to write.
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    grads = [grad for param in parameters if (grad := param.grad) is not None]
-    kinds = {(type(grad), grad.layout, grad.is_cpu or grad.is_cuda) for grad in grads}
-    if kinds != {(Tensor, torch.strided, True)}:
+    grads = [grad for grad in (param.grad for param in parameters) if grad is not None]
+    # A compiler fuses torch's operations itself, and could not trace the handling of an overlap.
+    if torch.compiler.is_compiling() or not _are_plain(grads):
         return torch.nn.utils.clip_grad_norm_(
             parameters, max_norm, norm_type, error_if_nonfinite, foreach
         )
@@ -50,6 +50,11 @@ def clip_grad_norm_(
             "cannot be clipped. The gradients were not changed."
         )
     return norm.to(functools.reduce(torch.promote_types, {grad.dtype for grad in grads}).to_real())
+
+
+def _are_plain(grads: list[Tensor]) -> bool:
+    kinds = {(type(grad), grad.layout, grad.is_cpu or grad.is_cuda) for grad in grads}
+    return kinds == {(Tensor, torch.strided, True)}
 
 
 def _scale(parameters: list[Tensor], grads: list[Tensor], **arguments: Any) -> None:

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from fused_optim import clip_grad_norm_
 from helpers import assert_identical, clones, make_params, set_grads
+from sparse_grads import sparse_grad
 
 
 def grads(params):
@@ -62,3 +63,25 @@ def test_a_gradient_whose_storage_was_freed_is_refused():
     param.grad.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="reaches past the end of its storage"):
         clip_grad_norm_([param], 1.0)
+
+
+@pytest.mark.parametrize("norm_type", [2, torch.inf])
+def test_sparse_gradients_with_repeated_rows_equal_dense_ones(norm_type):
+    params = make_params(shapes=[(5, 2), (3,)])
+    set_grads(params, copies := clones(params))
+    params[0].grad = sparse_grad(params[0], [1, 3, 1])
+    copies[0].grad = params[0].grad.to_dense()
+    assert_close(clip_grad_norm_(params, 0.5, norm_type), clip_grad_norm_(copies, 0.5, norm_type))
+    assert params[0].grad.is_sparse
+    assert_close([grad.to_dense() for grad in grads(params)], grads(copies))
+
+
+@pytest.mark.parametrize("norm_type", [2, 1])
+def test_compiles_into_one_graph(norm_type):
+    params = make_params()
+    set_grads(params, copies := clones(params))
+    clip = torch.compile(
+        lambda: clip_grad_norm_(params, 0.5, norm_type), fullgraph=True, backend="aot_eager"
+    )
+    assert_close(clip(), torch.nn.utils.clip_grad_norm_(copies, 0.5, norm_type))
+    assert_close(grads(params), grads(copies))
