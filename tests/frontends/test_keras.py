@@ -1,5 +1,7 @@
 """The Keras optimizers against Keras's own, variable by variable."""
 
+import inspect
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -141,6 +143,22 @@ def test_other_dtypes_against_float32(case, dtype):
         assert_within_one_ulp(actual, expected)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "Lion", "Lamb"])
+def test_updates_below_the_last_place_add_up_unless_the_config_says_not(name, dtype):
+    def distance(optimizer):
+        variable = keras.Variable(torch.ones(4096), dtype=dtype)
+        for _ in range(100):
+            optimizer.apply([torch.ones(4096).to(variable.value)], [variable])
+        return (1 - variable.value.double()).mean().item()
+
+    assert distance(getattr(fused, name)(1e-4)) == pytest.approx(1e-2, rel=0.05)
+    config = keras.optimizers.serialize(getattr(fused, name)(1e-4, stochastic_rounding=False))
+    assert distance(keras.optimizers.deserialize(config)) == 0
+    with pytest.raises(ValueError, match="True or False"):
+        getattr(fused, name)(stochastic_rounding="no")
+
+
 @pytest.mark.parametrize(
     ("name", "options", "grad", "expected"),
     [
@@ -245,6 +263,49 @@ class TestSubclasses:
     def test_overridden_methods_run(self, hook):
         compare(Run(self.halving(fused, hook)), Run(self.halving(keras.optimizers, hook)))
         compare(*TestLossScale.wrapped(*(self.halving(m, hook) for m in (fused, keras.optimizers))))
+
+    @pytest.mark.parametrize("scaled", [False, True])
+    @pytest.mark.parametrize("name", ["Lamb", "Adafactor"])
+    def test_any_method_that_keras_calls_in_apply_may_be_overridden(self, name, scaled):
+        def calls(module, hooks):
+            """Which of `hooks` run, in subclasses that override them all."""
+            seen = set()
+
+            def watching(base):
+                def spy(hook):
+                    return lambda *args, **kwargs: (
+                        seen.add(hook) or getattr(base, hook)(*args, **kwargs)
+                    )
+
+                own = [hook for hook in hooks if inspect.isfunction(getattr(base, hook, None))]
+                return type("Watching", (base,), {hook: spy(hook) for hook in own})
+
+            optimizer = watching(getattr(module, name))(0.05, **EVERYTHING)
+            run = Run(watching(module.LossScaleOptimizer)(optimizer) if scaled else optimizer)
+            run.built()
+            for step in range(6):
+                if step == 1:  # the first call fills caches
+                    seen.clear()
+                run.apply(run.grads())
+            return seen
+
+        names = {*dir(getattr(keras.optimizers, name)), *dir(keras.optimizers.LossScaleOptimizer)}
+        hooks = calls(keras.optimizers, {each for each in names if not each.startswith("__")})
+        assert {"_filter_empty_gradients", "_overwrite_model_variables_with_average_value"} < hooks
+        assert [hook for hook in hooks if not calls(fused, [hook])] == []
+
+    def test_a_subclass_that_leaves_the_update_alone_stays_fused(self, monkeypatch):
+        class Logged(fused.Adam):
+            def build(self, variables):
+                super().build(variables)
+
+            def describe(self):
+                return self.name
+
+        monkeypatch.setattr(keras.optimizers.Adam, "update_step", None)
+        run = Run(Logged())
+        run.apply(run.grads())
+        assert int(run.optimizer.iterations) == 1
 
     def test_update_step_replaced_on_an_instance(self):
         run, seen = Run(fused.Adam()), []

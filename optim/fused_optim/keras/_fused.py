@@ -13,6 +13,7 @@ from fused_optim._native import _C
 from fused_optim._rule import op_options, op_stages
 from fused_optim.keras._base import Optimizer, Variables
 from fused_optim.keras._layout import Layout
+from fused_optim.keras._overrides import overrides
 from fused_optim.keras._tensors import (
     as_tensor,
     check_shape,
@@ -24,24 +25,6 @@ from fused_optim.keras._tensors import (
 )
 
 Launch = Callable[[list[Tensor]], None]
-
-# The methods whose work the op does. A subclass that replaces one needs Keras's own `apply`.
-_FUSED_METHODS = frozenset(
-    {
-        "update_step",
-        "assign",
-        "assign_add",
-        "assign_sub",
-        "_backend_apply_gradients",
-        "_backend_update_step",
-        "_backend_increment_gradient_accumulators",
-        "_backend_reset_gradient_accumulators",
-        "_clip_gradients",
-        "_clip_by_norm",
-        "_apply_weight_decay",
-        "_update_model_variables_moving_average",
-    }
-)
 
 
 # Hyperparameters are read at every call, since callbacks change them. They seldom differ.
@@ -63,16 +46,7 @@ def _tensor_positions(rule: str) -> list[int]:
     return [first + names.index(name) for first in (0, len(names)) for name in ("lr", "given_step")]
 
 
-@functools.cache
-def _added_names(cls: type) -> frozenset[str]:
-    """What a class defines beyond Keras's classes and ours."""
-    ours = ("keras.", "fused_optim.")
-    return frozenset(
-        name for base in cls.__mro__ if not base.__module__.startswith(ours) for name in vars(base)
-    )
-
-
-class FusedOptimizer(Optimizer):
+class FusedKerasOptimizer(Optimizer):
     """Goes before a Keras optimizer among the bases. The latter keeps its arguments, variables
     and config.
 
@@ -83,6 +57,21 @@ class FusedOptimizer(Optimizer):
     _last_layout: Layout
     _layout_key: object = None
     built: bool
+
+    def __init__(self, *args: Any, stochastic_rounding: bool = True, **kwargs: Any) -> None:
+        """Takes the arguments of Keras's class. `stochastic_rounding=False` rounds 16-bit
+        variables to nearest, which loses every update below half their last place."""
+        if not isinstance(stochastic_rounding, bool):
+            raise ValueError(
+                f"stochastic_rounding must be True or False, but is {stochastic_rounding!r}"
+            )
+        super().__init__(*args, **kwargs)
+        self.stochastic_rounding = stochastic_rounding
+
+    def get_config(self) -> dict[str, Any]:
+        """By default it is Keras's exactly, so that either class takes it."""
+        config: dict[str, Any] = super().get_config()
+        return config if self.stochastic_rounding else config | {"stochastic_rounding": False}
 
     def _rule_options(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -110,15 +99,11 @@ class FusedOptimizer(Optimizer):
         if not self._apply_fused(grads, trainable_variables, self.loss_scale_factor):
             super().apply(grads, trainable_variables)
 
-    def _overrides(self, names: frozenset[str]) -> bool:
-        added = _added_names(type(self))  # type: ignore[arg-type]
-        return not (names.isdisjoint(added) and vars(self).keys().isdisjoint(names))
-
     # A compiled train step has nothing to gain from tracing this, and would break its graph often.
     @torch.compiler.disable
     def _apply_fused(self, grads: Sequence[Any], variables: Variables | None, scale: Any) -> bool:
         """Divides by `scale` and applies. False, with nothing changed, if Keras must do it."""
-        if len(grads) == 0 or self._overrides(_FUSED_METHODS):
+        if len(grads) == 0 or overrides(self):
             return False
         if variables is None and not self.built:
             return False
@@ -194,6 +179,7 @@ class FusedOptimizer(Optimizer):
             ema_overwrite_every=(self.use_ema and self.ema_overwrite_frequency) or 0,
             ema_every_call=bool(self.use_ema),
             keep_grads=True,
+            stochastic_rounding=self.stochastic_rounding,
         )
 
     def _step(self, layout: Layout, grads: Sequence[Any], call: Tensor, scale: Any) -> None:

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from fused_optim._norms import norms_of
 from fused_optim.keras._base import Optimizer, Variables
-from fused_optim.keras._fused import FusedOptimizer
+from fused_optim.keras._fused import FusedKerasOptimizer
 from fused_optim.keras._optimizers import serializable
+from fused_optim.keras._overrides import overrides
 from fused_optim.keras._tensors import as_tensor, coalesced, dense, engine_takes, entries, writable
-
-_APPLY = frozenset({"apply"})
 
 
 @serializable
@@ -23,8 +22,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     It wraps any Keras optimizer. One of this module's unscales within its own pass.
     """
 
-    # Keras's version for this class goes around `apply`. The general one calls it.
-    stateless_apply = keras.optimizers.Optimizer.stateless_apply
+    def stateless_apply(
+        self, optimizer_variables: Sequence[Any], grads: Sequence[Any], trainable_variables: Any
+    ) -> Any:
+        """Keras's version for this class goes around `apply`. The general one calls it."""
+        owner = keras.optimizers.Optimizer
+        if overrides(self):
+            owner, grads = keras.optimizers.LossScaleOptimizer, [dense(grad) for grad in grads]
+        return owner.stateless_apply(self, optimizer_variables, grads, trainable_variables)
 
     @torch.compiler.disable
     def apply(self, grads: Sequence[Any], trainable_variables: Variables | None = None) -> None:
@@ -37,6 +42,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 )
             with keras.name_scope(self.name, caller=self):
                 self.build(trainable_variables)
+        if overrides(self):
+            super().apply([dense(grad) for grad in grads], trainable_variables)
+            return
         grads = [coalesced(grad) for grad in grads]  # once, for the check and the update
         if not self.check_finite(grads):
             self._stateful_handle_non_finite_grads()
@@ -57,7 +65,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def _apply_inner(self, grads: list[Any], variables: Variables | None) -> None:
         inner, scale = self.inner_optimizer, self.dynamic_scale.value
-        fuses = isinstance(inner, FusedOptimizer) and not inner._overrides(_APPLY)
+        fuses = isinstance(inner, FusedKerasOptimizer) and not overrides(inner, "apply")
         if fuses and inner._apply_fused(grads, variables, scale):
             return
         if not isinstance(inner, Optimizer):

@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 
 from fused_optim.keras._base import Variables
-from fused_optim.keras._fused import FusedOptimizer, Launch
+from fused_optim.keras._fused import FusedKerasOptimizer, Launch
 from fused_optim.keras._layout import Layout, Role
 from fused_optim.keras._tensors import writable
 
 serializable = keras.saving.register_keras_serializable("fused_optim")
 
 
-def _moment_options(optimizer: FusedOptimizer) -> dict[str, Any]:
+def _moment_options(optimizer: FusedKerasOptimizer) -> dict[str, Any]:
     return {"beta1": optimizer.beta_1, "beta2": optimizer.beta_2, "eps": optimizer.epsilon}
 
 
 @serializable
-class SGD(FusedOptimizer, keras.optimizers.SGD):
+class SGD(FusedKerasOptimizer, keras.optimizers.SGD):
     """`keras.optimizers.SGD`, fused. The learning rate is inside the momentum."""
 
     _rule = "sgd"
@@ -32,7 +32,7 @@ class SGD(FusedOptimizer, keras.optimizers.SGD):
 
 
 @serializable
-class RMSprop(FusedOptimizer, keras.optimizers.RMSprop):
+class RMSprop(FusedKerasOptimizer, keras.optimizers.RMSprop):
     """`keras.optimizers.RMSprop`, fused. Epsilon is inside the root, and the learning rate inside
     the momentum."""
 
@@ -57,7 +57,7 @@ class RMSprop(FusedOptimizer, keras.optimizers.RMSprop):
 
 
 @serializable
-class Adagrad(FusedOptimizer, keras.optimizers.Adagrad):
+class Adagrad(FusedKerasOptimizer, keras.optimizers.Adagrad):
     """`keras.optimizers.Adagrad`, fused. Epsilon is inside the root."""
 
     _rule = "adagrad"
@@ -70,7 +70,7 @@ class Adagrad(FusedOptimizer, keras.optimizers.Adagrad):
 
 
 @serializable
-class Adadelta(FusedOptimizer, keras.optimizers.Adadelta):
+class Adadelta(FusedKerasOptimizer, keras.optimizers.Adadelta):
     """`keras.optimizers.Adadelta`, fused."""
 
     _rule = "adadelta"
@@ -83,7 +83,7 @@ class Adadelta(FusedOptimizer, keras.optimizers.Adadelta):
 
 
 @serializable
-class Adam(FusedOptimizer, keras.optimizers.Adam):
+class Adam(FusedKerasOptimizer, keras.optimizers.Adam):
     """`keras.optimizers.Adam`, fused. Epsilon is added to the root before its bias correction."""
 
     _rule = "adam"
@@ -101,7 +101,7 @@ class AdamW(Adam, keras.optimizers.AdamW):
 
 
 @serializable
-class Adamax(FusedOptimizer, keras.optimizers.Adamax):
+class Adamax(FusedKerasOptimizer, keras.optimizers.Adamax):
     """`keras.optimizers.Adamax`, fused. Epsilon is outside the maximum."""
 
     _rule = "adamax"
@@ -114,7 +114,7 @@ class Adamax(FusedOptimizer, keras.optimizers.Adamax):
 
 
 @serializable
-class Nadam(FusedOptimizer, keras.optimizers.Nadam):
+class Nadam(FusedKerasOptimizer, keras.optimizers.Nadam):
     """`keras.optimizers.Nadam`, fused. The momentum warms up by `0.96 ** step`."""
 
     _rule = "nadam"
@@ -141,7 +141,7 @@ class Nadam(FusedOptimizer, keras.optimizers.Nadam):
 
 
 @serializable
-class Lion(FusedOptimizer, keras.optimizers.Lion):
+class Lion(FusedKerasOptimizer, keras.optimizers.Lion):
     """`keras.optimizers.Lion`, fused."""
 
     _rule = "lion"
@@ -154,7 +154,7 @@ class Lion(FusedOptimizer, keras.optimizers.Lion):
 
 
 @serializable
-class Ftrl(FusedOptimizer, keras.optimizers.Ftrl):
+class Ftrl(FusedKerasOptimizer, keras.optimizers.Ftrl):
     """`keras.optimizers.Ftrl`, fused."""
 
     _rule = "ftrl"
@@ -173,7 +173,7 @@ class Ftrl(FusedOptimizer, keras.optimizers.Ftrl):
 
 
 @serializable
-class Lamb(FusedOptimizer, keras.optimizers.Lamb):
+class Lamb(FusedKerasOptimizer, keras.optimizers.Lamb):
     """`keras.optimizers.Lamb`, fused. Weight decay comes first, outside the trust ratio."""
 
     _rule = "lamb"
@@ -187,7 +187,7 @@ class Lamb(FusedOptimizer, keras.optimizers.Lamb):
 
 
 @serializable
-class Adafactor(FusedOptimizer, keras.optimizers.Adafactor):
+class Adafactor(FusedKerasOptimizer, keras.optimizers.Adafactor):
     """`keras.optimizers.Adafactor`, fused. `epsilon_1` is added to every squared gradient."""
 
     _rule = "adafactor"
