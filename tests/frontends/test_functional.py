@@ -1,6 +1,7 @@
 """The functional classes and functions against torch's, eager and scripted."""
 
 import copy
+import functools
 import importlib
 import inspect
 
@@ -42,7 +43,8 @@ def torch_function(name):
 
 def arguments(function):
     parameters = inspect.signature(function).parameters.values()
-    return [(each.name, each.kind, each.default) for each in parameters]
+    added = ("step", "stochastic_rounding")
+    return [(each.name, each.kind, each.default) for each in parameters if each.name not in added]
 
 
 FUNCTION_CASES = [case for case in CASES if case.name.lower() in FUNCTIONS and case.has_namesake]
@@ -90,9 +92,8 @@ def test_classes_match_torch_while_gradients_come_and_go(case, dtype, device):
 def test_other_dtypes_step_as_in_the_main_classes(case, dtype, device):
     params = make_params(device, dtype)
     case = Case(case.name, case.options | {"lr": 1 / 64})  # Rprop stores it in the state's dtype
-    ours, main = make(case, params), case.ours(clones(params))
-    # SGD has no count here, so its bf16 buffers are rounded with other noise.
-    for _ in range(1 if (case.name, dtype) == ("SGD", torch.bfloat16) else 3):
+    ours, main = make(case, params), case.ours(clones(params), stochastic_rounding=True)
+    for _ in range(3):
         set_grads(params, params_of(main))
         ours.step(grads_of(params))
         main.step()
@@ -101,6 +102,24 @@ def test_other_dtypes_step_as_in_the_main_classes(case, dtype, device):
         assert_identical(
             ours.state[param], {key: main.state[twin][key] for key in ours.state[param]}
         )
+
+
+@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_updates_below_the_last_place_add_up_unless_turned_off(name, dtype):
+    options = {"lr": 2e-2 if name == "Adadelta" else 1e-4 if name == "Adagrad" else 2e-5}
+    options |= {"step_sizes": (1e-6, 2e-5)} if name == "Rprop" else {}
+    exact, ours, nearest = (torch.ones(4096, dtype=each) for each in (torch.float64, dtype, dtype))
+    optimizers = {
+        exact: torch_class(name)([exact], **options),
+        ours: our_class(name)([ours], **options),
+        nearest: our_class(name)([nearest], **options, stochastic_rounding=False),
+    }
+    for param, optimizer in optimizers.items():
+        for _ in range(100):
+            optimizer.step([torch.ones_like(param)])
+    assert (1 - ours.double()).mean().item() == pytest.approx(1 - exact[0].item(), rel=0.1)
+    assert (nearest == 1).all()
 
 
 def test_a_slow_bfloat16_momentum_buffer_keeps_moving_evenly(device):
@@ -242,6 +261,22 @@ def test_a_function_takes_16_bit_state(dtype, device):
         function([p], [g], [v], [], [], [torch.zeros(())], **options)
     for actual, expected in zip(tensors, wide, strict=True):
         assert_within_one_ulp(actual, expected)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_round_stochastically_unless_turned_off(name, monkeypatch):
+    case = Case(
+        next(case.name for case in FUNCTION_CASES if case.name.lower() == name), {"lr": 1e-4}
+    )
+    count = {"step": 1} if name == "sgd" else {}
+    for options, moves in (({}, True), ({"stochastic_rounding": False}, False)):
+        param = torch.nn.Parameter(torch.ones(1 << 16, dtype=torch.bfloat16))
+        param.grad = torch.ones_like(param)
+        function = functools.partial(getattr(functional, name), **count, **options)
+        optimizer = through(function, case, [param], monkeypatch)
+        optimizer.param_groups[0]["lr"] = 3e-2 if name == "adadelta" else 1e-4
+        optimizer.step()
+        assert (param != 1).any() == moves
 
 
 ADAM = dict(

@@ -16,6 +16,7 @@ def adadelta(
     foreach: bool | None = None,
     differentiable: bool = False,
     has_complex: bool = False,
+    stochastic_rounding: bool = True,
     *,
     lr: float | Tensor,
     rho: float,
@@ -33,6 +34,7 @@ def adadelta(
         common_options(lr, weight_decay, maximize),
         [rho, eps],
         differentiable,
+        stochastic_rounding,
     )
 
 
@@ -50,12 +52,14 @@ class FunctionalAdadelta(FunctionalOptimizer):
         foreach: bool = False,
         maximize: bool = False,
         _allow_empty_param_list: bool = False,
+        stochastic_rounding: bool = True,
     ) -> None:
         defaults = {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay}
         self.defaults, self.param_group, self.state = start(
             defaults, params, _allow_empty_param_list
         )
         self.maximize = maximize
+        self.stochastic_rounding = stochastic_rounding
 
     def _new_state(self, param: Tensor) -> dict[str, Tensor]:
         return self._counted_state(param, {"square_avg": 0.0, "acc_delta": 0.0})
@@ -74,4 +78,5 @@ class FunctionalAdadelta(FunctionalOptimizer):
             eps=self.defaults["eps"],
             weight_decay=self.defaults["weight_decay"],
             maximize=self.maximize,
+            stochastic_rounding=self.stochastic_rounding,
         )

@@ -18,6 +18,7 @@ def adagrad(
     foreach: bool | None = None,
     differentiable: bool = False,
     has_complex: bool = False,
+    stochastic_rounding: bool = True,
     *,
     lr: float | Tensor,
     weight_decay: float,
@@ -35,6 +36,7 @@ def adagrad(
         common_options(lr, weight_decay, maximize),
         [lr_decay, eps],
         differentiable,
+        stochastic_rounding,
         grad_scale,
         found_inf,
     )
@@ -63,6 +65,7 @@ class FunctionalAdagrad(FunctionalOptimizer):
         fused: bool = False,
         maximize: bool = False,
         _allow_empty_param_list: bool = False,
+        stochastic_rounding: bool = True,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -77,6 +80,7 @@ class FunctionalAdagrad(FunctionalOptimizer):
             defaults, params, _allow_empty_param_list
         )
         self.maximize = maximize
+        self.stochastic_rounding = stochastic_rounding
         for param in params:
             self.state[param] = self._new_state(param)
 
@@ -96,4 +100,5 @@ class FunctionalAdagrad(FunctionalOptimizer):
             lr_decay=self.defaults["lr_decay"],
             eps=self.defaults["eps"],
             maximize=self.maximize,
+            stochastic_rounding=self.stochastic_rounding,
         )

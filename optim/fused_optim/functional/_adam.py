@@ -21,6 +21,7 @@ def adam(
     found_inf: Tensor | None = None,
     has_complex: bool = False,
     decoupled_weight_decay: bool = False,
+    stochastic_rounding: bool = True,
     *,
     amsgrad: bool,
     beta1: float | Tensor,
@@ -46,6 +47,7 @@ def adam(
         common,
         [eps, float(amsgrad)],
         differentiable,
+        stochastic_rounding,
         grad_scale,
         found_inf,
     )
@@ -66,6 +68,7 @@ def adamw(
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
     has_complex: bool = False,
+    stochastic_rounding: bool = True,
     *,
     amsgrad: bool,
     beta1: float | Tensor,
@@ -94,6 +97,7 @@ def adamw(
         weight_decay=weight_decay,
         eps=eps,
         maximize=maximize,
+        stochastic_rounding=stochastic_rounding,
     )
 
 
@@ -113,6 +117,7 @@ class FunctionalAdam(FunctionalOptimizer):
         foreach: bool = False,
         fused: bool = False,
         _allow_empty_param_list: bool = False,
+        stochastic_rounding: bool = True,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -126,6 +131,7 @@ class FunctionalAdam(FunctionalOptimizer):
         )
         self.amsgrad = amsgrad
         self.maximize = maximize
+        self.stochastic_rounding = stochastic_rounding
         self.decoupled_weight_decay = self._decouples_decay()
 
     def _decouples_decay(self) -> bool:
@@ -154,6 +160,7 @@ class FunctionalAdam(FunctionalOptimizer):
             eps=self.defaults["eps"],
             amsgrad=self.amsgrad,
             maximize=self.maximize,
+            stochastic_rounding=self.stochastic_rounding,
             decoupled_weight_decay=self.decoupled_weight_decay,
         )
 

@@ -17,6 +17,7 @@ def adamax(
     differentiable: bool = False,
     capturable: bool = False,
     has_complex: bool = False,
+    stochastic_rounding: bool = True,
     *,
     eps: float,
     beta1: float,
@@ -34,6 +35,7 @@ def adamax(
         common_options(lr, weight_decay, maximize),
         [beta1, beta2, eps],
         differentiable,
+        stochastic_rounding,
     )
 
 
@@ -51,6 +53,7 @@ class FunctionalAdamax(FunctionalOptimizer):
         foreach: bool = False,
         maximize: bool = False,
         _allow_empty_param_list: bool = False,
+        stochastic_rounding: bool = True,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -63,6 +66,7 @@ class FunctionalAdamax(FunctionalOptimizer):
             defaults, params, _allow_empty_param_list
         )
         self.maximize = maximize
+        self.stochastic_rounding = stochastic_rounding
 
     def _new_state(self, param: Tensor) -> dict[str, Tensor]:
         return self._counted_state(param, {"exp_avg": 0.0, "exp_inf": 0.0})
@@ -82,4 +86,5 @@ class FunctionalAdamax(FunctionalOptimizer):
             lr=self.defaults["lr"],
             weight_decay=self.defaults["weight_decay"],
             maximize=self.maximize,
+            stochastic_rounding=self.stochastic_rounding,
         )

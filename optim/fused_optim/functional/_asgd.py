@@ -17,6 +17,7 @@ def asgd(
     differentiable: bool = False,
     capturable: bool = False,
     has_complex: bool = False,
+    stochastic_rounding: bool = True,
     *,
     lambd: float,
     lr: float | Tensor,
@@ -34,4 +35,5 @@ def asgd(
         common_options(lr, weight_decay, maximize),
         [lambd, alpha, t0],
         differentiable,
+        stochastic_rounding,
     )

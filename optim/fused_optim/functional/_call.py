@@ -81,6 +81,7 @@ def run(
     common: list[float | Tensor],
     own: list[float],
     differentiable: bool,
+    stochastic_rounding: bool,
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> None:
@@ -130,6 +131,7 @@ def run(
         options,
         tensors,
         positions,
+        stages=[0.0, 0.0, 0.0, 1.0, -1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, float(stochastic_rounding)],
         grad_scale=grad_scale,
         found_inf=found_inf,
     )

@@ -18,6 +18,7 @@ def nadam(
     differentiable: bool = False,
     has_complex: bool = False,
     maximize: bool = False,
+    stochastic_rounding: bool = True,
     *,
     beta1: float,
     beta2: float,
@@ -36,4 +37,5 @@ def nadam(
         common_options(lr, weight_decay, maximize, decoupled_weight_decay),
         [beta1, beta2, eps, momentum_decay],
         differentiable,
+        stochastic_rounding,
     )

@@ -17,6 +17,7 @@ def radam(
     capturable: bool = False,
     has_complex: bool = False,
     maximize: bool = False,
+    stochastic_rounding: bool = True,
     *,
     beta1: float,
     beta2: float,
@@ -34,4 +35,5 @@ def radam(
         common_options(lr, weight_decay, maximize, decoupled_weight_decay),
         [beta1, beta2, eps],
         differentiable,
+        stochastic_rounding,
     )

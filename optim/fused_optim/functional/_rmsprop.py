@@ -19,6 +19,7 @@ def rmsprop(
     differentiable: bool = False,
     capturable: bool = False,
     has_complex: bool = False,
+    stochastic_rounding: bool = True,
     *,
     lr: float | Tensor,
     alpha: float,
@@ -42,6 +43,7 @@ def rmsprop(
         common_options(lr, weight_decay, maximize),
         [alpha, eps, momentum, float(centered)],
         differentiable,
+        stochastic_rounding,
     )
 
 
@@ -61,6 +63,7 @@ class FunctionalRMSprop(FunctionalOptimizer):
         foreach: bool = False,
         maximize: bool = False,
         _allow_empty_param_list: bool = False,
+        stochastic_rounding: bool = True,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -74,6 +77,7 @@ class FunctionalRMSprop(FunctionalOptimizer):
         )
         self.centered = centered
         self.maximize = maximize
+        self.stochastic_rounding = stochastic_rounding
 
     def _new_state(self, param: Tensor) -> dict[str, Tensor]:
         arrays = {"square_avg": 0.0}
@@ -104,4 +108,5 @@ class FunctionalRMSprop(FunctionalOptimizer):
             momentum=self.defaults["momentum"],
             centered=self.centered,
             maximize=self.maximize,
+            stochastic_rounding=self.stochastic_rounding,
         )

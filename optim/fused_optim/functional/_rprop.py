@@ -17,6 +17,7 @@ def rprop(
     maximize: bool = False,
     differentiable: bool = False,
     has_complex: bool = False,
+    stochastic_rounding: bool = True,
     *,
     step_size_min: float,
     step_size_max: float,
@@ -33,6 +34,7 @@ def rprop(
         common_options(0.0, 0.0, maximize),
         [etaminus, etaplus, step_size_min, step_size_max],
         differentiable,
+        stochastic_rounding,
     )
 
 
@@ -49,6 +51,7 @@ class FunctionalRprop(FunctionalOptimizer):
         foreach: bool = False,
         maximize: bool = False,
         _allow_empty_param_list: bool = False,
+        stochastic_rounding: bool = True,
     ) -> None:
         defaults = {"lr": lr}
         self.defaults, self.param_group, self.state = start(
@@ -57,6 +60,7 @@ class FunctionalRprop(FunctionalOptimizer):
         self.etas = etas
         self.step_sizes = step_sizes
         self.maximize = maximize
+        self.stochastic_rounding = stochastic_rounding
         if not (etas[0] > 0 and etas[0] < 1 and etas[1] > 1):
             raise ValueError(f"Invalid etas: {etas}; they must lie on either side of 1, above 0")
 
@@ -77,4 +81,5 @@ class FunctionalRprop(FunctionalOptimizer):
             etaminus=self.etas[0],
             etaplus=self.etas[1],
             maximize=self.maximize,
+            stochastic_rounding=self.stochastic_rounding,
         )
