@@ -21,11 +21,8 @@ FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
         torch.bfloat16,
         {"master_weights": True, "state_dtype": torch.int8},
     ),
-    "bf16, stochastic": (torch.bfloat16, {"stochastic_rounding": True}),
-    "bf16, stochastic, int8 state": (
-        torch.bfloat16,
-        {"stochastic_rounding": True, "state_dtype": torch.int8},
-    ),
+    "bf16, int8 state": (torch.bfloat16, {"state_dtype": torch.int8}),
+    "bf16, to nearest": (torch.bfloat16, {"stochastic_rounding": False}),
 }
 # Peers that join if they are installed.
 EIGHT_BIT = {"bitsandbytes": "bitsandbytes.optim", "torchao": "torchao.optim"}
@@ -74,7 +71,7 @@ def main() -> None:
         dtype, options = FORMATS[name]
         optimizer = fused_optim.AdamW(make_params(shapes, dtype, args.device), **options)
         steps: dict[str, Step] = {"ours": optimizer.step, "torch": fused}
-        for package, module in EIGHT_BIT.items() if name.endswith("stochastic, int8 state") else ():
+        for package, module in EIGHT_BIT.items() if name == "bf16, int8 state" else ():
             if importlib.util.find_spec(package):
                 steps[package] = (
                     importlib.import_module(module)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fused_optim import _dtypes, _formats, _options, _state
+from fused_optim import _dtypes, _format1, _formats, _one_dtype, _options, _state
 from fused_optim._rule import Group
 from fused_optim._state import State
 
@@ -24,6 +24,10 @@ class WithCheckpoints(_state.WithState, _options.WithOptions):
         extra bits of master weights.
         """
         return _for_torch(self.param_groups, self.state_dict())
+
+    def state_dict(self) -> dict[str, Any]:
+        with self.register_state_dict_post_hook(_one_dtype.widen, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch, but state keeps its precision. Of our own options, those that the
@@ -62,7 +66,7 @@ def _prepared(optimizer: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
     ]
     _options.common_options(saved_groups)
 
-    loader = _Loader(optimizer, checkpoint["state"])
+    loader = _Loader(optimizer, _format1.migrated(checkpoint["state"]))
     for group, saved_group in zip(groups, saved_groups, strict=True):
         loader.read_group(saved_group, group["params"])
     return {**checkpoint, "state": loader.finish(), "param_groups": saved_groups}
@@ -160,12 +164,10 @@ class _Loader:
 
 
 def _with_usable_master(group: Group, param: torch.Tensor, saved: State) -> State:
-    master = saved["master_weight"]
-    dtype = getattr(master, "dtype", None)
+    saved = _one_dtype.with_narrow_master(param, saved)
+    dtype = getattr(saved["master_weight"], "dtype", None)
     if not group.get("master_weights") or _dtypes.is_other_half(param, dtype):
         return {key: value for key, value in saved.items() if key != "master_weight"}
-    if dtype == torch.int16:  # storage format 1 has the same bits
-        return {**saved, "master_weight": _state.viewed_as(master, torch.bfloat16)}
     return saved
 
 
@@ -188,7 +190,8 @@ def _restored_array(
 ) -> torch.Tensor:
     if saved.is_sparse:  # torch's SGD keeps its momentum so
         saved = saved.to_dense()
-    dtype = _dtypes.of_loaded_array(key, group, saved.dtype, dtype)
+    if key == "master_weight" or not _one_dtype.is_needed_by(param):
+        dtype = _dtypes.of_loaded_array(key, group, saved.dtype, dtype)
     if dtype == torch.int8:
         saved = saved.to(param.device)
         return (

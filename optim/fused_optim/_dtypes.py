@@ -93,7 +93,6 @@ def fits(key: str, param: Tensor, dtype: torch.dtype) -> bool:
 def is_other_half(param: Tensor, master_weight: torch.dtype | None) -> bool:
     """Whether a master weight was saved for fp16 and the model is now bf16, or the reverse."""
     return (param.dtype, master_weight) in (
-        (torch.float16, torch.int16),
         (torch.float16, torch.bfloat16),
         (torch.bfloat16, torch.float32),
     )

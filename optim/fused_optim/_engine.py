@@ -115,11 +115,8 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
                 "fused_optim: step() inside ema_weights() would be undone on leaving it"
             )
         groups = holder.param_groups
-        if (
-            groups
-            and groups[0].get("accumulation_steps") != self._window_length
-            and self._must_close_window(groups)
-        ):
+        length = groups[0].get("accumulation_steps") if groups else None
+        if (length or self._may_have_window) and self._must_close_window(groups, length):
             holder = self._holder_of(groups, {"accumulation_steps": 2})  # so this call is its last
         step = self._rule.binding.step
         if commits:
@@ -218,8 +215,9 @@ def _together(step: Callable[[], Any], commits: Sequence[Commit]) -> Any:
 
     Python raises KeyboardInterrupt only between bytecodes, and these iterators run none.
     """
-    commit = partial(deque, map(operator.call, commits), 0)
-    return next(filter(None, map(operator.call, (step, commit))), None)
+    call: Callable[[Commit], object] = operator.call
+    commit: Commit = partial(deque, map(call, commits), 0)
+    return next(filter(None, map(call, (step, commit))), None)
 
 
 def _step(optimizer: FusedOptimizer, *args: Any, **kwargs: Any) -> float | None:

@@ -158,9 +158,12 @@ class WithOptions(WithRanks):
     def _loaded_group(self, group: Group, saved: Group) -> Group:
         """`saved`, with `group`'s values of the options that the user named or that it lacks."""
         kept = NAMES.union(self._own_keys) - (self._usual_options.keys() - self._named)
-        return {key: group[key] for key in group if key in kept} | {
+        loaded = {key: group[key] for key in group if key in kept} | {
             key: value for key, value in saved.items() if key not in self._named
         }
+        if "ema_decay" in self._named and loaded.get("ema_decay") is None:
+            loaded.pop("ema_overwrite_every", None)
+        return loaded
 
     def _beyond_torch(self, group: Group) -> list[str]:
         """The options that `group` asks for, and that torch's own code would ignore."""

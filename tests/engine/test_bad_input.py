@@ -153,3 +153,13 @@ def test_bad_hyperparameter(value, error, cause):
 def test_unknown_argument():
     with pytest.raises(TypeError, match="unexpected keyword argument 'learning_rate'"):
         fused_optim.Adam(make_params(), learning_rate=1)
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Muon"])
+def test_complex_parameter_gets_the_error_of_torch(name):
+    def message(optim):
+        with pytest.raises(RuntimeError) as error:
+            train(getattr(optim, name)(make_params(dtype=torch.complex64, shapes=[(2, 2)])))
+        return str(error.value)
+
+    assert message(fused_optim) == message(torch.optim)

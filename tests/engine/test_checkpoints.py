@@ -7,6 +7,7 @@ import torch
 
 import fused_optim
 from cases import every_namesake, every_optimizer
+from composed import ALL
 from copies import COPIES, through_a_file
 from fused_optim import _state
 from helpers import (
@@ -269,3 +270,34 @@ def test_adagrad_with_a_repeated_parameter_only_warns_as_torch_does():
     with pytest.warns(UserWarning, match="duplicate parameters"):
         optimizer = fused_optim.Adagrad(make_params(shapes=[(2,)]) * 2, ema_decay=0.5)
     assert optimizer.state_dict()["state"] == {}
+
+
+@every_optimizer
+def test_loaded_in_inference_mode(case):
+    params = make_params(dtype=torch.bfloat16)
+    options = {"lr": torch.tensor(0.01), "master_weights": True, **ALL}
+    train(saved := case.ours(params, **options), steps=4)
+    resumed = case.ours(clones(params), **options)
+    with torch.inference_mode():
+        resumed.load_state_dict(through_a_file(saved))
+    resumed.param_groups[0]["lr"].fill_(0.01)  # as a scheduler does
+    train(saved, resumed, steps=2)
+    assert_identical(snapshot(resumed), snapshot(saved))
+
+
+def test_sparse_adam_saves_entries_of_others():
+    optimizer = fused_optim.SparseAdam(make_params())
+    optimizer.state["note"] = 1
+    assert optimizer.state_dict()["state"] == optimizer.torch_state_dict()["state"] == {"note": 1}
+
+
+def test_checkpoint_of_torchao_is_refused_by_name():
+    from torchao.optim.subclass_8bit import OptimState8bit
+
+    optimizer = trained_adam(shape=(256,))
+    checkpoint = through_a_file(optimizer)
+    checkpoint["state"][0]["exp_avg"] = OptimState8bit.zeros((256,))
+    with pytest.raises(ValueError, match=r"'exp_avg' is a OptimState8bit.*dequantize"):
+        optimizer.load_state_dict(checkpoint)
+    checkpoint["state"][0]["exp_avg"] = checkpoint["state"][0]["exp_avg"].dequantize()
+    optimizer.load_state_dict(checkpoint)

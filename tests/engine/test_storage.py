@@ -31,11 +31,11 @@ INT8 = {"state_dtype": torch.int8}
 KINDS = {
     "master": (torch.bfloat16, {"master_weights": True}),
     "master-fp16": (torch.float16, {"master_weights": True}),
-    "stochastic": (torch.bfloat16, {"stochastic_rounding": True}),
+    "stochastic": (torch.bfloat16, {}),
     "bf16-state": (torch.float32, {"state_dtype": torch.bfloat16}),
     "int8": (torch.float32, INT8),
     "master-int8": (torch.bfloat16, {"master_weights": True, **INT8}),
-    "stochastic-int8": (torch.bfloat16, {"stochastic_rounding": True, **INT8}),
+    "stochastic-int8": (torch.bfloat16, INT8),
 }
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -68,15 +68,48 @@ def test_master_weights_follow_fp32_bit_for_bit(case, dtype, device):
         )  # a nearest one
 
 
-@pytest.mark.parametrize("option", ["master_weights", "stochastic_rounding"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"master_weights": True}, {"master_weights": True, "stochastic_rounding": True}],
+    ids=str,
+)
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_small_updates_add_up(option, dtype, device):
+def test_small_updates_add_up(options, dtype, device):
     param = Parameter(torch.ones(2000, dtype=dtype, device=device))
     param.grad = torch.ones_like(param)
-    optimizer = fused_optim.SGD([param], lr=1e-4, **{option: True})
+    optimizer = fused_optim.SGD([param], lr=1e-4, **options)
     for _ in range(100):
         optimizer.step()
     assert optimizer.master_weight(param).mean().item() == pytest.approx(0.99, abs=3e-4)
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_rounding_to_nearest_is_torchs_and_survives_a_copy(how, device):
+    case, param = Case("SGD", {"lr": 1e-3}), Parameter(torch.ones(500, device=device).bfloat16())
+    optimizer = COPIES[how](case, case.ours([param], stochastic_rounding=False))
+    theirs = case.oracle(clones([param]))
+    for _ in range(20):
+        for each in (optimizer, theirs):
+            params_of(each)[0].grad = torch.ones_like(param)
+            each.step()
+    assert_identical(params_of(optimizer), params_of(theirs))
+
+
+@pytest.mark.parametrize("case", [Case("SGD"), Case("Adam"), Case("Lion")], ids=str)
+def test_noise_goes_on_beyond_a_float32_count(case, device):
+    param = Parameter(torch.ones(2000, dtype=torch.bfloat16, device=device))
+    param.grad = torch.ones_like(param)
+    optimizer = case.ours([param], lr=1e-4)
+    optimizer.step()
+    checkpoint = optimizer.state_dict()
+    checkpoint["state"][0]["step"] = torch.tensor(2.0**24)
+    if case.name == "Adam":
+        checkpoint["state"][0] |= {key: torch.ones_like(param) for key in ("exp_avg", "exp_avg_sq")}
+    optimizer.load_state_dict(checkpoint)
+    for _ in range(1000):
+        optimizer.step()
+    assert param.float().mean().item() == pytest.approx(0.9, abs=0.005)
+    assert param.max() < 1
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -273,7 +306,7 @@ def test_checkpoints_of_format_1_still_load(kind):
 
 @pytest.mark.parametrize(
     ("options", "most"),
-    [({"master_weights": True}, 8.3), ({"stochastic_rounding": True}, 6.3)],
+    [({"master_weights": True}, 8.3), ({}, 6.3)],
     ids=str,
 )
 def test_bytes_per_parameter(options, most):
