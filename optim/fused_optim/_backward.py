@@ -1,109 +1,196 @@
 """Stepping each parameter during the backward pass, as soon as its gradient is complete."""
 
-import functools
 import gc
 import sys
+import threading
 import traceback
-from types import SimpleNamespace, TracebackType
+import weakref
+from collections.abc import Iterable
+from types import TracebackType
 from typing import Any, Self
 
 import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import _engine_run_backward
 
-from fused_optim import _options
+from fused_optim import _options, _placement, _sightings
 from fused_optim._engine import FusedOptimizer
+from fused_optim._rule import Group
 
 _NEED_EVERY_GRADIENT = ("max_grad_norm", "skip_nonfinite", "accumulation_steps", "ema_decay")
 
-
-_BACKWARD = torch.autograd.backward.__code__
-_CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
-
-
-def _nested_backward_runs() -> bool:
-    """In any thread, since each device's part of a backward pass has its own."""
-    for top in sys._current_frames().values():
-        codes = (frame.f_code for frame, _ in traceback.walk_stack(top))
-        if _BACKWARD in codes and _CUSTOM_BACKWARD in codes:  # the second search goes on outwards
-            return True
-    return False
+_STARTS_PASS = _engine_run_backward.__code__
+# A device's own thread has no frame for the outer pass, only one for the node that it runs.
+_INSIDE_PASS = {_STARTS_PASS} | {
+    method.__code__ for name, method in vars(BackwardCFunction).items() if name.startswith("apply")
+}
 
 
 def _refuse(reason: str) -> RuntimeError:
     return RuntimeError(f"fused_optim: step_in_backward cannot be used {reason}")
 
 
-def _check_options(group: dict[str, Any]) -> None:
+def _nested_backward_runs() -> bool:
+    """Autograd does not say. Any thread counts, since each device's part of a pass has its own."""
+    for top in sys._current_frames().values():
+        codes = (frame.f_code for frame, _ in traceback.walk_stack(top))
+        if _STARTS_PASS in codes and not _INSIDE_PASS.isdisjoint(codes):  # it goes on outwards
+            return True
+    return False
+
+
+def _check_options(group: Group) -> None:
     if names := _options.options_in(group).keys() & _NEED_EVERY_GRADIENT:
         raise _refuse(f"with {min(names)}, which acts on all parameters at once")
 
 
-def _conflict(params: set[torch.Tensor]) -> str | None:
-    """Neither DDP nor GradScaler leaves a mark on a parameter, so their objects are looked for."""
-    frozen = gc.get_freeze_count()
-    gc.unfreeze()  # or they are not listed
-    objects = gc.get_objects()
-    if frozen:
-        gc.freeze()
-    for candidate in objects:
-        kind = type(candidate)
-        if issubclass(kind, torch.nn.parallel.DistributedDataParallel) and not params.isdisjoint(
-            candidate.parameters()
-        ):
-            return "with DistributedDataParallel, which has not yet averaged the gradients"
-        if (
-            issubclass(kind, torch.amp.GradScaler)
-            and getattr(candidate, "_scale", None) is not None
-        ):
-            return (
-                "while a GradScaler is in use: gradients would be applied before they are unscaled"
+class _Updates:
+    """What backward passes have done to one optimizer since its last `step()`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()  # each device has its own autograd thread
+        self._latest_pass = -1
+        self._forget()
+
+    def _forget(self) -> None:
+        self.params: set[Tensor] = set()
+        self._in_latest_pass: set[Tensor] = set()
+        self._passes, self._repeated = 0, False
+
+    def apply(self, optimizer: FusedOptimizer, group: Group, param: Tensor, task: int) -> None:
+        # A pipeline schedule has FSDP2 run the hooks after its passes, where `task` is always -1.
+        begins = task > self._latest_pass or not self.params or param in self._in_latest_pass
+        with torch.no_grad():
+            optimizer._step_part(group, [param], begins)
+        if begins:
+            self._latest_pass, self._in_latest_pass = task, set()
+            self._passes += 1
+        self._repeated |= param in self.params
+        self._in_latest_pass.add(param)
+        self.params.add(param)
+
+    def are_past(self) -> bool:
+        """Whether an ordinary backward pass has come since."""
+        return any(param.grad is not None for param in self.params)
+
+    def end_step(self, optimizer: FusedOptimizer) -> None:
+        """Runs in `step()`, which shows how many passes the loop means for one update."""
+        passes, repeated, past = self._passes, self._repeated, self.are_past()
+        self._forget()
+        if past:
+            optimizer._step_is_begun = False
+        elif repeated or (passes > 1 and optimizer._count_step()):
+            raise _refuse(
+                f"with gradient accumulation: {passes} backward passes ran for this step(), and "
+                "each of them has updated the weights. Run one pass for each step()"
             )
-    return None
+
+
+_updates: weakref.WeakKeyDictionary[FusedOptimizer, _Updates] = weakref.WeakKeyDictionary()
+_live_handles: weakref.WeakSet["BackwardHandle"] = weakref.WeakSet()
+
+
+def refuse_stepped_in_backward(params: Iterable[Tensor]) -> None:
+    """For code that is about to clip gradients: raises if a pass has applied and freed them."""
+    if pending := [each for each in _updates.values() if each.params and not each.are_past()]:
+        wanted = set(params)
+        if any(not wanted.isdisjoint(each.params) for each in pending):
+            raise _refuse(
+                "with clip_grad_norm_: the backward pass has already applied the gradients and "
+                "freed them. Clip with the optimizer's max_grad_value, or take ordinary steps"
+            )
 
 
 class BackwardHandle:
     """`remove()`, or leaving a `with` block, returns the optimizer to ordinary steps."""
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
-        self._optimizer, self._checked, self._checked_pass = optimizer, False, -1
+        self._optimizer = optimizer
+        self._places = self._find_places()
+        self._check_not_flattened()
+        self._checked_pass: int | None = None
+        self._unrelated: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        if optimizer not in _updates:
+            _updates[optimizer] = _Updates()
+            optimizer._step_checks += (_updates[optimizer].end_step,)
+        self._updates = _updates[optimizer]
         self._hooks = [
-            param.register_post_accumulate_grad_hook(functools.partial(self._step, index))
-            for index, group in enumerate(optimizer.param_groups)
-            for param in group["params"]
+            param.register_post_accumulate_grad_hook(self._step)
+            for param in self._places
             if param.requires_grad
         ]
+        _live_handles.add(self)
 
-    def _step(self, group_index: int, param: torch.Tensor) -> None:
-        optimizer = self._optimizer
-        if not self._checked:  # by now a wrapper or a scaler that was made later exists too
-            params = {param for group in optimizer.param_groups for param in group["params"]}
-            if _conflict(params):
-                gc.collect()  # it may be garbage
-                if reason := _conflict(params):
-                    raise _refuse(reason)
-            self._checked = True
-        group = optimizer.param_groups[group_index]  # loading a checkpoint replaces it
-        _check_options(group)
-        if (backward_pass := torch._C._current_graph_task_id()) != self._checked_pass:
-            if _nested_backward_runs():
-                raise _refuse(
-                    "in a nested backward pass, where a gradient may be only a part of the whole. "
-                    "Checkpoint with use_reentrant=False"
-                )
-            self._checked_pass = backward_pass
-        alone = {**group, "params": [param], "param_names": ()}
-        try:
-            with torch.no_grad():
-                optimizer._step_groups(SimpleNamespace(param_groups=[alone]))
-        except RuntimeError as error:
-            index = next(i for i, other in enumerate(group["params"]) if other is param)
-            error.add_note(
-                f"In the optimizer, that is param_groups[{group_index}]['params'][{index}]."
+    def _find_places(self) -> dict[Tensor, tuple[int, int]]:
+        return {
+            param: (group_index, index)
+            for group_index, group in enumerate(self._optimizer.param_groups)
+            for index, param in enumerate(group["params"])
+        }
+
+    def _group_of(self, param: Tensor) -> Group | None:
+        """Groups may have been replaced, reordered or edited since the last pass."""
+        groups = self._optimizer.param_groups
+        group_index, index = self._places.get(param, (len(groups), 0))
+        there = (
+            groups[group_index]["params"][index : index + 1] if group_index < len(groups) else ()
+        )
+        if not any(other is param for other in there):
+            self._places = self._find_places()
+        return groups[self._places[param][0]] if param in self._places else None
+
+    def _check_not_flattened(self) -> None:
+        if any(map(_placement.is_flattened, self._places)):
+            raise _refuse(
+                "with FullyShardedDataParallel, which reduces a gradient only after its hooks have "
+                "run. Use fully_shard, or take ordinary steps"
             )
-            raise
-        param.grad = None
-        optimizer._opt_called = True  # type: ignore[attr-defined]  # what schedulers look for
+
+    def _conflict(self) -> str | None:
+        for wrapper in _sightings.ddp_wrappers():
+            if wrapper in self._unrelated:
+                continue
+            if not self._places.keys().isdisjoint(wrapper.parameters()):
+                return "with DistributedDataParallel, which has not yet averaged the gradients"
+            self._unrelated.add(wrapper)
+        if _sightings.any_scaler_in_use():
+            return (
+                "while a GradScaler is in use: gradients would be applied before they are unscaled"
+            )
+        return None
+
+    def _check_pass(self) -> None:
+        for group in self._optimizer.param_groups:
+            _check_options(group)
+        if self._conflict():
+            gc.collect()  # it may be garbage
+            if reason := self._conflict():
+                raise _refuse(reason)
+        if _nested_backward_runs():
+            raise _refuse(
+                "in a nested backward pass, where a gradient may be only a part of the whole. "
+                "Checkpoint with use_reentrant=False"
+            )
+
+    def _step(self, param: Tensor) -> None:
+        with self._updates.lock:
+            if param.grad is None or (group := self._group_of(param)) is None:
+                return  # another handle has stepped it, or it has left the optimizer
+            if (task := torch._C._current_graph_task_id()) != self._checked_pass or task < 0:
+                self._check_pass()
+                self._checked_pass = task
+            try:
+                self._updates.apply(self._optimizer, group, param, task)
+            except RuntimeError as error:
+                place = "param_groups[{}]['params'][{}]".format(*self._places[param])
+                error.add_note(f"In the optimizer, that is {place}.")
+                raise
+            param.grad = None
+        self._optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers look for it
 
     def remove(self) -> None:
+        _live_handles.discard(self)
         for hook in self._hooks:
             hook.remove()
 
@@ -119,6 +206,14 @@ class BackwardHandle:
         self.remove()
 
 
+@_sightings.wrapper_listeners.append
+def _check_handles(wrapper: torch.nn.Module) -> None:
+    """Once FSDP1 has flattened a parameter its hook never runs, and so could not object."""
+    for handle in _live_handles:
+        if not handle._places.keys().isdisjoint(_placement.flattened_by(wrapper)):
+            handle._check_not_flattened()
+
+
 def step_in_backward(optimizer: FusedOptimizer) -> BackwardHandle:
     """Makes `backward()` update each parameter and free its gradient, so that the gradients are
     never all in memory at once.
@@ -126,9 +221,11 @@ def step_in_backward(optimizer: FusedOptimizer) -> BackwardHandle:
     It covers the parameters that require a gradient now. `optimizer.step()` may stay in the loop:
     it steps any others, and fires the step hooks.
     """
-    if not isinstance(optimizer, FusedOptimizer):
+    inner: Any = getattr(optimizer, "optimizer", optimizer)  # of a trainer's wrapper
+    if not isinstance(inner, FusedOptimizer):
         raise TypeError(
             f"step_in_backward takes an optimizer of fused_optim, not {type(optimizer)}"
         )
-    _check_options(optimizer.param_groups[0])
-    return BackwardHandle(optimizer)
+    for group in inner.param_groups:
+        _check_options(group)
+    return BackwardHandle(inner._unwrapped())

@@ -1,4 +1,4 @@
-"""The collectives of a step on DTensors. The native code imports this when it meets one."""
+"""The collectives of a step on DTensors or with a `norm_group`. It is imported only for those."""
 
 from typing import Any
 
@@ -7,7 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor, distribute_tensor
+
+from fused_optim import _sightings
+from fused_optim._ranks import NormGroup
 
 # If gloo's thread were the last to hold a collective's tensors, it would need the interpreter to
 # free them. After a script's last step that is shutting down, and the process would abort.
@@ -26,19 +30,43 @@ def local_like(tensor: DTensor, param: DTensor, is_gradient: bool) -> Tensor:
 
 
 def drop_gathered_weights() -> None:
-    """After a forward pass FSDP2 may keep whole weights, and would not see the shards change."""
+    """After a forward pass FSDP may keep whole weights, and would not see the shards change."""
     for module in list(_module_state_mapping):
         if isinstance(module, FSDPModule):
             module.reshard()
+    for wrapper in _sightings.fsdp_wrappers():
+        if wrapper._handle and wrapper._is_root is not None:  # it has run
+            _reshard(wrapper, wrapper._handle, free_unsharded_flat_param=True)
+
+
+def _combine(sums: Tensor, group: dist.ProcessGroup) -> None:
+    """Each row has three sums and then a largest value. They are gathered, and then added in the
+    order of the ranks, so that all get the same bits."""
+    # NCCL takes no CPU tensors, which offloaded shards give, and a rank with no gradients.
+    places = group._device_types
+    own = sums if any(place.type == sums.device.type for place in places) else sums.to(places[0])
+    parts = own.new_empty(group.size(), *own.shape)
+    _last_gather[:] = [dist.all_gather(list(parts), own, group, async_op=True)]
+    _last_gather[0].wait()
+    sums.copy_(torch.cat([parts[..., :-1].sum(0), parts[..., -1:].amax(0)], 1))
 
 
 class Shards:
-    """See csrc/torch/shards.h."""
+    """What the native step asks about its parameters, which it names by their positions.
 
-    def __init__(self, params: list[Tensor]) -> None:
+    Every rank must make the same calls.
+    """
+
+    def __init__(self, params: list[Tensor], norm_group: NormGroup | None = None) -> None:
         self._params = params
+        self._norm_group = norm_group
+        # False for a parameter that is left out of this rank's total. None if none is.
+        self.counted = None
+        if norm_group and norm_group.left_to_others:
+            self.counted = [param not in norm_group.left_to_others for param in params]
         self._groups: dict[tuple[dist.ProcessGroup, ...], int] = {(): 0}
         known: dict[object, int] = {}
+        # Equal for parameters that are split over the same ranks, and 0 for a whole one.
         self.splits = []
         for param in params:
             key = (id(param.device_mesh), param.placements) if isinstance(param, DTensor) else None
@@ -55,12 +83,14 @@ class Shards:
         return tuple(self._params[index].shape)
 
     def share_sums(self, split: int, sums: Tensor) -> None:
-        """Gathered, and then added in the order of the ranks, so that all get the same bits."""
+        """Turns the rows of sums over shards into those over the whole tensors."""
         for group in list(self._groups)[split]:
-            parts = sums.new_empty(group.size(), *sums.shape)
-            _last_gather[:] = [dist.all_gather(list(parts), sums, group, async_op=True)]
-            _last_gather[0].wait()
-            sums.copy_(torch.cat([parts[..., :-1].sum(0), parts[..., -1:].amax(0)], 1))
+            _combine(sums, group)
+
+    def share_total(self, sums: Tensor) -> None:
+        """Turns the one row of sums over this rank's gradients into that over the whole model."""
+        if self._norm_group:
+            _combine(sums, self._norm_group.group)
 
     def gather(self, index: int, shard: Tensor) -> Tensor:
         param = self._dtensor(index)
@@ -82,8 +112,8 @@ class Shards:
 
 def _groups_over(param: Tensor) -> tuple[dist.ProcessGroup, ...]:
     """The ranks that hold different parts of it. Replicas are left out, so each counts once."""
-    if not isinstance(param, DTensor):
-        return ()
+    if not isinstance(param, DTensor) or param.device_mesh.get_coordinate() is None:
+        return ()  # a rank outside the mesh has an empty tensor
     if any(placement.is_partial() for placement in param.placements):
         raise RuntimeError(
             "fused_optim: a parameter with a Partial placement has no norm on any one rank"
@@ -91,5 +121,5 @@ def _groups_over(param: Tensor) -> tuple[dist.ProcessGroup, ...]:
     return tuple(
         param.device_mesh.get_group(dim)
         for dim, placement in enumerate(param.placements)
-        if not placement.is_replicate()
+        if not placement.is_replicate() and param.device_mesh.size(dim) > 1
     )

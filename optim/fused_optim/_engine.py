@@ -84,6 +84,8 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        for check in self._step_checks:
+            check(self)
         if self._step_is_begun:
             rest = self._holder_of(self.param_groups, {COUNTED: True})
             self._step_groups(rest, [partial(setattr, self, "_step_is_begun", False)])

@@ -1,41 +1,181 @@
 """What an optimizer must know of the other ranks, and what it refuses for lack of that."""
 
+import copy
 import sys
 import traceback
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fused_optim import _no_sync, _state
 from fused_optim._base import OptimizerBase
-from fused_optim._state import Missing
+from fused_optim._placement import Placement, is_flattened, ranks_of
+from fused_optim._rule import Group, Rule
+
+_TAKE_NORM = ("max_grad_norm", "skip_nonfinite")
 
 
-def _called_by_zero() -> bool:
+class NormGroup:
+    """The `norm_group`, and the parameters that others of its ranks count in its norm."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.left_to_others: set[Tensor] = set()
+
+    @property
+    def group(self) -> Any:
+        if self._group is None:
+            raise RuntimeError(
+                "fused_optim: a process group cannot be pickled, so this optimizer has lost its "
+                "norm_group. Assign optimizer.norm_group again."
+            )
+        return self._group
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        other = type(self)(self._group)
+        other.left_to_others = copy.deepcopy(self.left_to_others, memo)
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (None,)
+
+
+def _process_group(group: Any) -> Any:
+    if dist.is_available() and isinstance(group, dist.DeviceMesh) and group.ndim == 1:
+        return group.get_group()
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            "fused_optim: norm_group must be a process group that this rank is in, or a device "
+            f"mesh of one dimension, but is {group!r}"
+        )
+    return group
+
+
+def _calling_zero() -> Any:
     """ZeroRedundancyOptimizer tells the optimizer that it builds nothing, but it is the caller."""
-    zero = "torch.distributed.optim.zero_redundancy_optimizer"
-    return zero in sys.modules and any(
-        frame.f_globals.get("__name__") == zero for frame, _ in traceback.walk_stack(None)
+    module = "torch.distributed.optim.zero_redundancy_optimizer"
+    frames = traceback.walk_stack(None) if module in sys.modules else ()
+    return next(
+        (f.f_locals["self"] for f, _ in frames if f.f_globals.get("__name__") == module), None
     )
 
 
+def _no_zero() -> None:
+    return None
+
+
 class WithRanks(OptimizerBase):
-    _inside_zero: bool
+    _rule: ClassVar[Rule]
+
+    # The native code reads this, and hands it to `Shards`.
+    _norm_group: NormGroup | None
+    # Gives the ZeroRedundancyOptimizer that this steps a share of the parameters for, or None.
+    _zero: Callable[[], Any]
+    # Each is called with the optimizer by `step()`, after the closure. Most optimizers have none.
+    _step_checks: tuple[Callable[[Any], None], ...]
 
     def _fresh_attributes(self) -> dict[str, Any]:
-        return super()._fresh_attributes() | {"_inside_zero": False}
+        own = {"_norm_group": None, "_zero": _no_zero, "_step_checks": ()}
+        return super()._fresh_attributes() | own
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_norm_group": self._norm_group}
+
+    @property
+    def norm_group(self) -> Any:
+        """The process group whose ranks hold different gradients of one model, or None."""
+        return self._norm_group and self._norm_group.group
+
+    @norm_group.setter
+    def norm_group(self, group: Any) -> None:
+        optimizer, before = self._unwrapped(), self._norm_group
+        optimizer._set_norm_group(group)
+        try:
+            optimizer._check_ranks([])
+        except ValueError:
+            optimizer._norm_group = before
+            raise
 
     def _set_norm_group(self, group: Any) -> None:
         """Takes the constructor's `norm_group`, or None. It enters no group and no checkpoint."""
-        self._inside_zero = _called_by_zero()
+        self._norm_group = None if group is None else NormGroup(_process_group(group))
+        if zero := _calling_zero():
+            self._zero = weakref.ref(zero)
+            # It has copied its keyword arguments into all of these, and would save them.
+            for each in (zero.defaults, *zero.param_groups, *self.param_groups):
+                each.pop("norm_group", None)
 
-    def _check_ranks(self, missing: Missing) -> None:
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict) and param_group.get("norm_group") and not _calling_zero():
+            raise ValueError(
+                "fused_optim: norm_group applies to the whole optimizer. Give it to the "
+                "constructor, not in a parameter group."
+            )
+        super().add_param_group(param_group)
+        try:  # a rule without state would not come back for its check
+            if self._norm_group or vars(self._unwrapped()).get("_grad_norm") is not None:
+                self._unwrapped()._check_ranks([])
+        except ValueError:
+            self.param_groups.pop()
+            raise
+
+    def _check_ranks(self, missing: _state.Missing) -> None:
         """Raises if a step would not give the single-process result.
 
         It is called before `missing` state is made, and with none whenever options may have been
         set: by the constructor, by a load, and at the first step that takes a norm.
         """
-        for name in ("max_grad_norm", "skip_nonfinite") if self._inside_zero else ():
-            if self.param_groups[0].get(name):
-                raise ValueError(
-                    f"{name} cannot be used inside ZeroRedundancyOptimizer, where each rank's "
-                    "optimizer sees only some of the gradients. Set it to None, and call "
-                    "fused_optim.clip_grad_norm_ before step()."
+        if not (dist.is_available() and self.param_groups):
+            return
+        stages = self.param_groups[0]
+        # ZeRO loads a checkpoint's options without a call to this optimizer.
+        may_accumulate = (stages.get("accumulation_steps") or 1) > 1 or self._zero()
+        if may_accumulate and _no_sync.refuse_unaveraged not in self._step_checks:
+            _no_sync.start_watching()
+            self._step_checks += (_no_sync.refuse_unaveraged,)
+        if not dist.is_initialized():
+            return
+        self._check_forms([(group, param) for group, param, _ in missing] or self._members())
+        if option := next(filter(stages.get, _TAKE_NORM), None):
+            self._check_norm(option)
+
+    def _members(self) -> list[tuple[Group, Tensor]]:
+        return [(group, param) for group in self.param_groups for param in group["params"]]
+
+    def _check_forms(self, members: list[tuple[Group, Tensor]]) -> None:
+        placement = Placement((param for _, param in members), self._zero())
+        for group, param in members:
+            if self._rule.needs_whole_tensors and (reason := placement.why_not_whole(param)):
+                raise RuntimeError(
+                    f"fused_optim: {type(self).__name__} needs whole tensors, and cannot step "
+                    f"{_state.name_among(self.param_groups, param)}: {reason}. Shard with "
+                    "fully_shard or other DTensors, or use an elementwise optimizer such as AdamW."
                 )
+            if group.get("state_dtype") == torch.int8 and is_flattened(param):
+                raise RuntimeError(
+                    "fused_optim: state_dtype=torch.int8 cannot be used with "
+                    "FullyShardedDataParallel, which could not save its blocks. Use torch.bfloat16."
+                )
+
+    def _check_norm(self, option: str) -> None:
+        placement = Placement((param for _, param in self._members()), self._zero())
+        ranks = ranks_of(self._norm_group.group) if self._norm_group else None
+        if where := placement.why_norm_is_partial(ranks):
+            raise ValueError(
+                f"fused_optim: {option} cannot be used {where} without a norm_group of all the "
+                "ranks that hold other gradients of the model, since each rank would see only a "
+                f"part of the norm. Pass norm_group=, or turn {option} off. Nothing was changed."
+            )
+        if self._norm_group and ranks:
+            if (param := placement.find_ambiguous(ranks)) is not None:
+                raise ValueError(
+                    "fused_optim: norm_group overlaps the DTensors' meshes, and it is not known "
+                    "whether those ranks hold copies of "
+                    f"{_state.name_among(self.param_groups, param)}. Make it a DTensor on the "
+                    "whole mesh, or pass a group with one rank of each pipeline stage."
+                )
+            self._norm_group.left_to_others = placement.left_to_others(ranks)

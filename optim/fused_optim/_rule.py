@@ -77,6 +77,7 @@ class Rule:
             key for key in described["required"] if key in self.counters - added
         ]
         required = frozenset(described["required"]) - added
+        self.needs_whole_tensors = name in ("lamb", "novograd", "adafactor", "muon")
         self.is_factored = "row_var" in required
         self._for_vectors = required - {"row_var", "col_var"}
         self._for_matrices = required - {"variance"}

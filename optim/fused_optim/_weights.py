@@ -1,6 +1,7 @@
 """The other forms of the weights that the state may hold: moving averages and master weights."""
 
 import contextlib
+import copy
 import importlib
 from collections.abc import Iterator
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import torch
 
 from fused_optim import _dtypes, _formats, _state
-from fused_optim._base import OptimizerBase
+from fused_optim._placement import is_flattened
+from fused_optim._ranks import WithRanks
 
 
-class WithWeights(OptimizerBase):
+class WithWeights(WithRanks):
     _averages_in_place: bool
 
     def _fresh_attributes(self) -> dict[str, Any]:
@@ -19,24 +21,50 @@ class WithWeights(OptimizerBase):
 
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:
-        """Puts the moving averages into the parameters, and the weights back on leaving."""
+        """Puts the moving averages into the parameters, and the weights back on leaving.
+
+        Inside ZeroRedundancyOptimizer every rank must enter it, since each has only its share.
+        """
         self = self._unwrapped()
         if self.param_groups[0].get("ema_decay") is None:
             raise RuntimeError("fused_optim: ema_weights() needs an optimizer made with ema_decay")
-        params = [
-            param
-            for group in self.param_groups
-            for param in group["params"]
-            if "ema" in self.state.get(param, ())
-        ]
+        params = [param for _, param in self._members() if "ema" in self.state.get(param, ())]
+        self._drop_copies_of_weights()
         weights = [param.detach().clone() for param in params]
         outer, self._averages_in_place = self._averages_in_place, True
         try:
-            _copy(params, [self.state[param]["ema"] for param in params])
+            self._put_weights(params, [self.state[param]["ema"] for param in params])
             yield
         finally:
-            _copy(params, weights)
+            self._put_weights(params, weights)
             self._averages_in_place = outer
+
+    def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
+        """A copy of `model.state_dict()` with the moving averages in place of the weights.
+
+        Under FSDP or ZeroRedundancyOptimizer every rank must call it.
+        """
+        groups = (self._zero() or self).param_groups
+        if set(model.parameters()).isdisjoint(p for group in groups for p in group["params"]):
+            raise ValueError(
+                "fused_optim: this model has none of the optimizer's parameters. Give "
+                "ema_state_dict() the model that is being trained, not a copy of it."
+            )
+        with self.ema_weights():
+            return copy.deepcopy(model.state_dict())
+
+    def _drop_copies_of_weights(self) -> None:
+        torch.clear_autocast_cache()
+        if any(_state.is_dtensor(param) or is_flattened(param) for _, param in self._members()):
+            importlib.import_module("fused_optim._distributed").drop_gathered_weights()
+
+    def _put_weights(self, params: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+        self._drop_copies_of_weights()
+        with torch.no_grad():
+            for param, value in zip(params, values, strict=True):
+                param.copy_(value)
+        if zero := self._zero():
+            zero._sync_params()
 
     def master_weight(self, param: torch.Tensor) -> torch.Tensor:
         """A copy of a parameter in at least fp32, with the bits that `master_weights` keeps."""
@@ -50,11 +78,3 @@ class WithWeights(OptimizerBase):
             )
             return weight
         return param.detach().to(_dtypes.wide(param), copy=True)
-
-
-def _copy(params: list[torch.Tensor], values: list[torch.Tensor]) -> None:
-    with torch.no_grad():
-        for param, value in zip(params, values, strict=True):
-            param.copy_(value)
-    if any(map(_state.is_dtensor, params)):
-        importlib.import_module("fused_optim._distributed").drop_gathered_weights()

@@ -2,6 +2,9 @@
 
 import copy
 import gc
+import subprocess
+import sys
+import threading
 
 import pytest
 import torch
@@ -10,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fused_optim
 from cases import every_optimizer
-from fused_optim import step_in_backward
-from helpers import assert_identical, snapshot
+from fused_optim import apex, step_in_backward
+from helpers import assert_identical, make_params, snapshot
 
 
 class Tied(nn.Module):
@@ -91,30 +94,209 @@ def test_refuses_a_scaled_loss():
     )
 
 
-def test_refuses_ddp():
+def test_refuses_a_scaler_that_is_first_used_in_a_later_pass():
+    model = Tied()
+    optimizer = fused_optim.SGD(model.parameters())
+    with step_in_backward(optimizer):
+        model().backward()
+        before, scaler = snapshot(optimizer), torch.amp.GradScaler("cpu")
+        with pytest.raises(RuntimeError, match="GradScaler"):
+            scaler.scale(model()).backward()
+    assert_identical(snapshot(optimizer), before)
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
     )
-    try:
-        model = nn.Linear(3, 3)
-        wrapped = nn.parallel.DistributedDataParallel(model)
-        assert_refused(
-            fused_optim.AdamW(model.parameters()),
-            lambda: wrapped(torch.ones(3)).sum().backward(),
-            "DistributedDataParallel",
-        )
-    finally:
-        torch.distributed.destroy_process_group()
+    yield
+    torch.distributed.destroy_process_group()
 
 
-def test_refuses_a_scaled_loss_after_a_freeze():
+def test_refuses_ddp_even_if_it_comes_later(one_rank):
+    model, other = nn.Linear(3, 3), nn.parallel.DistributedDataParallel(nn.Linear(3, 3))
+    optimizer = fused_optim.AdamW(model.parameters())
+    with step_in_backward(optimizer):
+        model(other(torch.ones(3))).sum().backward()
+        before, wrapped = snapshot(optimizer), nn.parallel.DistributedDataParallel(model)
+        with pytest.raises(RuntimeError, match="DistributedDataParallel"):
+            wrapped(torch.ones(3)).sum().backward()
+    assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.slow
+def test_refuses_a_scaler_that_is_older_than_the_import():
+    program = """
+import torch
+weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu")
+loss = scaler.scale(weight.sum())
+import fused_optim
+with fused_optim.step_in_backward(fused_optim.SGD([weight])):
+    loss.backward()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "while a GradScaler is in use" in result.stderr
+
+
+def test_a_frozen_heap_hides_no_scaler_and_does_not_grow():
     model, scaler = Tied(), torch.amp.GradScaler("cpu")
     loss = scaler.scale(model())
     gc.freeze()
     try:
+        later = [[]]
         assert_refused(fused_optim.AdamW(model.parameters()), loss.backward, "GradScaler")
+        assert any(each is later for each in gc.get_objects())  # which omits frozen ones
     finally:
         gc.unfreeze()
+
+
+def test_refuses_to_step_the_averages():
+    model = Tied()
+    optimizer = fused_optim.SGD(model.parameters(), ema_decay=0.5)
+    model().backward()
+    optimizer.step()
+    with optimizer.ema_weights():
+        optimizer.param_groups[0]["ema_decay"] = None
+        assert_refused(optimizer, lambda: model().backward(), "inside ema_weights")
+
+
+@pytest.mark.parametrize("calls_step", [True], ids=["with step()"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        apex.FusedAdam,
+        apex.FusedNovoGrad,
+        lambda groups: apex.FusedAdam(groups, capturable=True),
+        lambda groups: apex.FusedLAMB(groups, max_grad_norm=None),
+    ],
+    ids=["adam", "novograd", "capturable", "lamb"],
+)
+def test_counts_in_groups_advance_once_for_each_pass(make, calls_step):
+    models = [model := Tied(), copy.deepcopy(model)]
+    early, ordinary = (
+        make([{"params": each.hidden.parameters()}, {"params": each.head.parameters()}])
+        for each in models
+    )
+    handle = step_in_backward(early)
+    for index in range(5):
+        if index == 3:
+            handle.remove()
+        for each in models:
+            each.zero_grad()
+            each().backward()
+        ordinary.step()
+        if calls_step or index >= 3:
+            early.step()
+        assert [group["step"] for group in early.param_groups] == [index + 1] * 2
+    assert_identical(snapshot(early), snapshot(ordinary))
+
+
+@pytest.mark.parametrize("in_closure", [False, True])
+def test_several_passes_for_one_step_are_refused(in_closure):
+    model = Tied()
+    optimizer = fused_optim.AdamW(model.parameters())
+
+    def one_pass():
+        with step_in_backward(optimizer):
+            model().backward()
+
+    one_pass()
+    if not in_closure:
+        one_pass()
+    with pytest.raises(RuntimeError, match="2 backward passes ran for this step"):
+        optimizer.step(one_pass if in_closure else None)
+    optimizer.step(one_pass)
+
+
+def test_passes_over_different_parameters_may_share_a_step():
+    params = make_params(shapes=[(3,), (4,)])
+    optimizer = fused_optim.AdamW(params)
+    with step_in_backward(optimizer), step_in_backward(optimizer):
+        for param in params:
+            param.sum().backward()
+        optimizer.step()
+    assert [optimizer.state[param]["step"] for param in params] == [1, 1]
+
+
+def test_clipping_after_the_pass_is_refused():
+    model, other = Tied(), Tied()
+    optimizer = fused_optim.AdamW(model.parameters())
+    with step_in_backward(optimizer):
+        (model() + other()).backward()
+    with pytest.raises(RuntimeError, match="with clip_grad_norm_"):
+        fused_optim.clip_grad_norm_(model.parameters(), 1.0)
+    assert fused_optim.clip_grad_norm_(other.parameters(), 1.0) > 0
+    model.hidden.bias.sum().backward()  # an ordinary pass, which leaves the others out
+    assert fused_optim.clip_grad_norm_(model.parameters(), 9.0) == pytest.approx(8**0.5)
+
+
+def test_a_parameter_follows_its_group_through_edits():
+    params = [nn.Parameter(torch.zeros(())) for _ in range(3)]
+    optimizer = fused_optim.SGD([{"params": [p], "lr": lr} for lr, p in enumerate(params, 1)])
+    with step_in_backward(optimizer):
+        optimizer.param_groups.reverse()
+        del optimizer.param_groups[0]
+        sum(params).backward()
+    assert [param.item() for param in params] == [-1, -2, 0]
+    assert params[2].grad == 1
+
+
+def test_passes_in_two_threads():
+    """As a model on two devices has."""
+    halves = [make_params(shapes=[(2,)] * 300) for _ in range(2)]
+    optimizer = fused_optim.Adam(halves[0] + halves[1])
+    losses = [torch.stack(half).sum() for half in halves]
+    threads = [threading.Thread(target=loss.backward) for loss in losses]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with step_in_backward(optimizer):
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert [state["step"] for state in optimizer.state.values()] == [1] * 600
+
+
+def test_the_first_pass_does_linear_work():
+    class Counted(nn.Parameter):
+        hashes = 0
+
+        def __hash__(self):
+            Counted.hashes += 1
+            return id(self)
+
+    def work(count):
+        params = [Counted(torch.ones(2)) for _ in range(count)]
+        with step_in_backward(fused_optim.Adam(params)):
+            Counted.hashes = 0
+            torch.stack(params).sum().backward()
+        return Counted.hashes
+
+    assert 0 < work(200) <= 10 * work(20)
+
+
+@pytest.mark.parametrize("way", ["boxed", "hook"])
+def test_refuses_other_nested_passes(way):
+    weight, inputs = nn.Parameter(torch.ones(2)), torch.ones(2, requires_grad=True)
+
+    def nested(_):
+        with torch.enable_grad():
+            weight.sum().backward()
+
+    class Boxed(torch.autograd.Function):
+        boxed_grads_call = True
+        forward = staticmethod(lambda context, inputs: inputs.clone())
+        backward = staticmethod(lambda context, grads: nested(grads))
+
+    outputs = Boxed.apply(inputs) if way == "boxed" else inputs * 2
+    if way == "hook":
+        outputs.register_hook(nested)
+    assert_refused(fused_optim.SGD([weight]), outputs.sum().backward, "nested backward pass")
 
 
 def test_refuses_reentrant_checkpointing(device):
