@@ -262,22 +262,25 @@ def test_passes_in_two_threads():
     assert [state["step"] for state in optimizer.state.values()] == [1] * 600
 
 
-def test_the_first_pass_does_linear_work():
-    class Counted(nn.Parameter):
-        hashes = 0
+def test_the_first_pass_does_not_read_all_state_for_each_parameter():
+    walks = []
 
-        def __hash__(self):
-            Counted.hashes += 1
-            return id(self)
+    class Watched(dict):
+        def __iter__(self):
+            walks.append(len(self))
+            return super().__iter__()
 
-    def work(count):
-        params = [Counted(torch.ones(2)) for _ in range(count)]
-        with step_in_backward(fused_optim.Adam(params)):
-            Counted.hashes = 0
-            torch.stack(params).sum().backward()
-        return Counted.hashes
+        def values(self):
+            return [self[key] for key in self]
 
-    assert 0 < work(200) <= 10 * work(20)
+        def __missing__(self, key):
+            return self.setdefault(key, {})
+
+    optimizer = fused_optim.Adam(params := make_params(shapes=[(2,)] * 50))
+    optimizer.state = Watched()
+    with step_in_backward(optimizer):
+        torch.stack(params).sum().backward()
+    assert sum(walks) <= len(optimizer.state) == 50
 
 
 @pytest.mark.parametrize("way", ["boxed", "hook"])

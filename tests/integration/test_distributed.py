@@ -18,16 +18,14 @@ import fused_optim
 from cases import ONE_EACH, Case
 from composed import ALL
 from helpers import assert_identical, make_params, set_grads
-from ranks import Ranks, place
+from ranks import Ranks, place, two_ranks, whole
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
 @pytest.fixture(scope="module")
-def two(tmp_path_factory):
-    ranks = Ranks(2, tmp_path_factory.mktemp("ranks"))
-    yield ranks
-    ranks.close()
+def two():
+    return two_ranks()
 
 
 @pytest.fixture(scope="module", params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
@@ -39,10 +37,6 @@ def ranks(request, tmp_path_factory):
     ranks = Ranks(min(2, torch.cuda.device_count()), tmp_path_factory.mktemp("ranks"), "nccl")
     yield ranks
     ranks.close()
-
-
-def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def like(value, param):
