@@ -26,7 +26,10 @@ class WithCheckpoints(_state.WithState, _options.WithOptions):
         return _for_torch(self.param_groups, self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(_one_dtype.widen, prepend=True):
+        with (
+            self.register_state_dict_post_hook(_one_dtype.widen, prepend=True),
+            self.register_state_dict_post_hook(_dtypes.name_state_dtypes, prepend=True),
+        ):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -65,6 +68,9 @@ def _prepared(optimizer: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
         for group, saved in zip(groups, checkpoint["param_groups"], strict=True)
     ]
     _options.common_options(saved_groups)
+    for group in saved_groups:
+        if "state_dtype" in group:
+            group["state_dtype"] = _dtypes.of_state(group)
 
     loader = _Loader(optimizer, _format1.migrated(checkpoint["state"]))
     for group, saved_group in zip(groups, saved_groups, strict=True):

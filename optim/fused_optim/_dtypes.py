@@ -3,13 +3,15 @@
 TorchScript compiles the first two functions for the functional classes, so they use no globals.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_optim._rule import Group
 
+_BY_NAME = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}
 # Sums and averages that take many small additions, and so are never narrower than fp32.
 _SUMS = frozenset({"accumulated_grad", "ema"})
 # States that are weights in another form, and so are never narrower than the weights.
@@ -28,6 +30,19 @@ def default(param: Tensor) -> torch.dtype:
     return param.dtype if param.dtype == torch.bfloat16 else wide(param)
 
 
+def of_state(group: Mapping[str, Any]) -> Any:
+    """The group's `state_dtype`, which may be given by name, as it is in a checkpoint."""
+    chosen = group.get("state_dtype")
+    return _BY_NAME.get(chosen, chosen) if isinstance(chosen, str) else chosen
+
+
+def name_state_dtypes(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
+    """A `state_dict` hook. Torch cannot gather a distributed checkpoint that holds a dtype."""
+    for group in checkpoint["param_groups"]:
+        if chosen := group.get("state_dtype"):
+            group["state_dtype"] = str(chosen).removeprefix("torch.")
+
+
 def _of_master_weight(param: Tensor) -> torch.dtype:
     """A bf16 parameter is the upper half of its fp32 weight, so only the lower half is stored.
 
@@ -44,7 +59,7 @@ def of_array(
         return _of_master_weight(param)
     if key in wide_keys or key in _SUMS:
         return wide(param)
-    chosen: torch.dtype | None = group.get("state_dtype")
+    chosen = of_state(group)
     if group.get("master_weights") and (chosen is None or key in _WEIGHTS):
         return wide(param)
     if chosen is None or wide(param) != torch.float32:
@@ -67,7 +82,7 @@ def of_counter(
     key: str, group: Group, param: Tensor, saved: torch.dtype | None = None
 ) -> torch.dtype:
     """Torch's float32 stops counting at 2**24, so it serves only where that does no harm."""
-    rounds = wide(param) != param.dtype or group.get("state_dtype") in (torch.bfloat16, torch.int8)
+    rounds = wide(param) != param.dtype or of_state(group) in (torch.bfloat16, torch.int8)
     double = (
         torch.float64 in (saved, torch.get_default_dtype())
         or (key == "step" and rounds)  # it seeds the noise

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypedDict
 
 import torch
 
+from fused_optim import _dtypes
 from fused_optim._ranks import WithRanks
 from fused_optim._rule import Group
 
@@ -25,7 +26,7 @@ class Stages(TypedDict, total=False):
 class Options(Stages, total=False):
     """The stages, and the storage options that docs/precision.md describes."""
 
-    state_dtype: torch.dtype | None
+    state_dtype: torch.dtype | str | None
     master_weights: bool
     stochastic_rounding: bool
 
@@ -72,7 +73,8 @@ def options_in(source: Mapping[str, Any]) -> dict[str, Any]:
     """
     found = {}
     for name, (is_valid, expected) in _VALID.items():
-        if (value := source.get(name)) is None:
+        value = _dtypes.of_state(source) if name == "state_dtype" else source.get(name)
+        if value is None:
             continue
         if not is_valid(value):
             raise ValueError(f"{name} must be {expected}, but is {value!r}")

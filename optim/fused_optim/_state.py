@@ -219,7 +219,7 @@ class WithState(OptimizerBase):
     def _array_dtype(self, key: str, group: Group, param: torch.Tensor) -> torch.dtype:
         """What a state array is stored in, when it is made and when it is loaded."""
         wide_keys = self._wide_keys(group)
-        asks_int8 = group.get("state_dtype") == torch.int8 and key not in wide_keys
+        asks_int8 = _dtypes.of_state(group) == torch.int8 and key not in wide_keys
         if asks_int8 and is_dtensor(param):
             raise RuntimeError(
                 "fused_optim: state_dtype=torch.int8 cannot be used with DTensor parameters, "

@@ -330,7 +330,7 @@ def test_bytes_per_parameter(options, most):
     "options",
     [
         {"state_dtype": torch.float16},
-        {"state_dtype": "int8"},
+        {"state_dtype": "int4"},
         {"master_weights": 1},
     ],
     ids=str,
