@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_optim._backward import refuse_stepped_in_backward
+from fused_optim._ranks import refuse_partial_clipping
 from fused_optim._rule import op_options, op_stages
 
 _IN_PLACE = op_options("scale", lr=1, given_step=1, in_place=True)
@@ -29,8 +30,10 @@ def clip_grad_norm_(
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     grads = [grad for grad in (param.grad for param in parameters) if grad is not None]
-    if len(grads) < len(parameters) and not torch.compiler.is_compiling():
-        refuse_stepped_in_backward(parameters)
+    if not torch.compiler.is_compiling():
+        refuse_partial_clipping(parameters)
+        if len(grads) < len(parameters):
+            refuse_stepped_in_backward(parameters)
     # A compiler fuses torch's operations itself, and could not trace the handling of an overlap.
     if torch.compiler.is_compiling() or not _are_plain(grads):
         return torch.nn.utils.clip_grad_norm_(

@@ -11,6 +11,7 @@ from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from fused_optim import _sightings
+from fused_optim._placement import flattened_by
 from fused_optim._ranks import NormGroup
 
 # If gloo's thread were the last to hold a collective's tensors, it would need the interpreter to
@@ -29,13 +30,15 @@ def local_like(tensor: DTensor, param: DTensor, is_gradient: bool) -> Tensor:
         return tensor.redistribute(placements=param.placements).to_local().clone()
 
 
-def drop_gathered_weights() -> None:
+def drop_gathered_weights(params: set[Tensor]) -> None:
     """After a forward pass FSDP may keep whole weights, and would not see the shards change."""
     for module in list(_module_state_mapping):
         if isinstance(module, FSDPModule):
             module.reshard()
     for wrapper in _sightings.fsdp_wrappers():
-        if wrapper._handle and wrapper._is_root is not None:  # it has run
+        if params.isdisjoint(flattened_by(wrapper)) or wrapper._is_root is None:  # it has not run
+            continue
+        if wrapper._handle.uses_sharded_strategy:
             _reshard(wrapper, wrapper._handle, free_unsharded_flat_param=True)
 
 

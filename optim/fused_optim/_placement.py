@@ -42,6 +42,12 @@ def _megatron() -> Any:
     return state if state and state.model_parallel_is_initialized() else None
 
 
+def has_parallel_experts() -> bool:
+    """Megatron spreads experts and the other weights over two different grids of ranks."""
+    megatron = _megatron()
+    return bool(megatron and megatron.get_expert_model_parallel_world_size() > 1)
+
+
 class Placement:
     """Of some of an optimizer's parameters. `zero` is the ZeroRedundancyOptimizer around it."""
 

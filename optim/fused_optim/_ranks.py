@@ -10,10 +10,11 @@ from typing import Any, ClassVar, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
-from fused_optim import _no_sync, _state
+from fused_optim import _dtypes, _no_sync, _state
 from fused_optim._base import OptimizerBase
-from fused_optim._placement import Placement, is_flattened, ranks_of
+from fused_optim._placement import Placement, has_parallel_experts, is_flattened, ranks_of
 from fused_optim._rule import Group, Rule
 
 _TAKE_NORM = ("max_grad_norm", "skip_nonfinite")
@@ -45,7 +46,7 @@ class NormGroup:
 
 
 def _process_group(group: Any) -> Any:
-    if dist.is_available() and isinstance(group, dist.DeviceMesh) and group.ndim == 1:
+    if dist.is_available() and isinstance(group, DeviceMesh) and group.ndim == 1:
         return group.get_group()
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise TypeError(
@@ -62,6 +63,19 @@ def _calling_zero() -> Any:
     return next(
         (f.f_locals["self"] for f, _ in frames if f.f_globals.get("__name__") == module), None
     )
+
+
+def refuse_partial_clipping(params: list[Tensor]) -> None:
+    """For `clip_grad_norm_`, which knows of no other ranks."""
+    flat = (
+        list(filter(is_flattened, params)) if dist.is_available() and dist.is_initialized() else []
+    )
+    if flat and Placement(flat, None).why_norm_is_partial(None):
+        raise RuntimeError(
+            "fused_optim: clip_grad_norm_ would see only this rank's shards of "
+            "FullyShardedDataParallel's gradients. Call the wrapper's clip_grad_norm_, or give "
+            "the optimizer max_grad_norm and norm_group."
+        )
 
 
 def _no_zero() -> None:
@@ -155,13 +169,18 @@ class WithRanks(OptimizerBase):
                     f"{_state.name_among(self.param_groups, param)}: {reason}. Shard with "
                     "fully_shard or other DTensors, or use an elementwise optimizer such as AdamW."
                 )
-            if group.get("state_dtype") == torch.int8 and is_flattened(param):
+            if _dtypes.of_state(group) == torch.int8 and is_flattened(param):
                 raise RuntimeError(
                     "fused_optim: state_dtype=torch.int8 cannot be used with "
                     "FullyShardedDataParallel, which could not save its blocks. Use torch.bfloat16."
                 )
 
     def _check_norm(self, option: str) -> None:
+        if has_parallel_experts():
+            raise ValueError(
+                f"fused_optim: {option} cannot be used with Megatron's expert parallelism, where "
+                "no one group holds each gradient once. Turn it off, and let Megatron clip."
+            )
         placement = Placement((param for _, param in self._members()), self._zero())
         ranks = ranks_of(self._norm_group.group) if self._norm_group else None
         if where := placement.why_norm_is_partial(ranks):

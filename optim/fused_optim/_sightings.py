@@ -50,7 +50,7 @@ def _note_scaler(scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
 
 
 # A scaler calls this once, for its first loss. Torch offers no hook.
-GradScaler._lazy_init_scale_growth_tracker = _note_scaler  # type: ignore[method-assign]
+GradScaler._lazy_init_scale_growth_tracker = _note_scaler  # type: ignore[assignment]
 
 
 @functools.cache

@@ -55,8 +55,8 @@ class WithWeights(WithRanks):
 
     def _drop_copies_of_weights(self) -> None:
         torch.clear_autocast_cache()
-        if any(_state.is_dtensor(param) or is_flattened(param) for _, param in self._members()):
-            importlib.import_module("fused_optim._distributed").drop_gathered_weights()
+        if shards := {p for _, p in self._members() if _state.is_dtensor(p) or is_flattened(p)}:
+            importlib.import_module("fused_optim._distributed").drop_gathered_weights(shards)
 
     def _put_weights(self, params: list[torch.Tensor], values: list[torch.Tensor]) -> None:
         self._drop_copies_of_weights()

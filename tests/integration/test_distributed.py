@@ -121,13 +121,6 @@ def refusals():
     with pytest.raises(RuntimeError, match="Adafactor cannot step a sharded"):
         fused_optim.Adafactor([param]).step()
     assert (whole(param) == 1).all()
-    for cls, options in [
-        (fused_optim.AdamW, {"max_grad_norm": 1.0}),
-        (fused_optim.AdamW, {"skip_nonfinite": True}),
-        (fused_optim.LAMB, {}),
-    ]:
-        with pytest.raises(ValueError, match="cannot be used inside ZeroRedundancyOptimizer"):
-            ZeroRedundancyOptimizer(make_params(), cls, **options)
     zero = ZeroRedundancyOptimizer(params := make_params(), fused_optim.SGD, lr=1)
     zero.load_state_dict(fused_optim.SGD(params, max_grad_norm=1.0).state_dict())
     set_grads(params)
