@@ -12,7 +12,9 @@ from pathlib import Path
 from tools.native_build import ROOT
 
 SANITIZED = {
-    "engine/test_memory_forms": "visited_exactly_once or (test_gradient_forms and AdamW) or views_of_a_flat",
+    "engine/test_memory_forms": (
+        "visited_exactly_once or (test_gradient_forms and AdamW) or views_of_a_flat"
+    ),
     "rules/test_reductions": "test_large_tensors or large_16_bit",
     "engine/test_sparse": "test_popular_rows or test_random_cases",
     "rules/test_muon": "test_other_strides_and_groups",

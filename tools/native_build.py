@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-LAYOUTS = ("f32", "bf16", "f16", "compact", "mixed", "f64")
+LAYOUTS = ("f32", "bf16", "f16", "bf16plus", "mixed", "f64")
 ISA_FLAGS: dict[str, dict[str, list[str]]] = {
     "x86_64": {
         "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
@@ -88,6 +88,12 @@ class Build:
 
 def core_objects(build: Build) -> list[str]:
     return [build.c(f"csrc/core/{name}.c") for name in ("job", "schedule", "registry")]
+
+
+def step_objects(build: Build, *flags: str) -> list[str]:
+    """A caller's services may leave a step by a C++ exception."""
+    sources = sorted((ROOT / "csrc/step").glob("*.c"))
+    return [build.c(f"csrc/step/{source.name}", "-fexceptions", *flags) for source in sources]
 
 
 def cpu_objects(build: Build, machine: str = platform.machine()) -> list[str]:
@@ -203,13 +209,14 @@ def build_extension(folder: Path) -> Path:
     flags.append(f'-DFO_TORCH_VERSION="{torch.version}"')
     extra = {
         # at::parallel_for is inline. The OpenMP runtime is not linked: torch's own must serve.
-        "devices.cpp": ["-fopenmp"],
+        "services.cpp": ["-fopenmp"],
         "module.cpp": [f'-DFO_CUDA_ARCHITECTURES="{" ".join(architectures)}"'],
     }
     for source in sorted((ROOT / "csrc/torch").glob("*.cpp")):
         objects.append(
             build.compile([*cxx, *flags, *extra.get(source.name, [])], f"csrc/torch/{source.name}")
         )
+    objects += step_objects(build, *["-DFO_WITH_CUDA"] * bool(architectures))
     objects += core_objects(build) + cpu_objects(build)
     # fused_optim._native reads this name before it loads the library.
     soname = f"-Wl,-soname,fused_optim-for-torch-{torch.version}"

@@ -23,8 +23,17 @@ typedef union {
 #undef X
 } rule_options;
 
-static_assert(sizeof(rule_options) == (FO_MAX_OPTIONS - FO_COMMON_OPTIONS) * sizeof(double),
-              "a rule has too many options");
+FO_INLINE unsigned rule_traits(int rule) {
+#define X(name) \
+    case FO_RULE_##name: return name##_traits;
+    switch (rule) {
+        FO_RULES(X)
+    default: return 0;
+    }
+#undef X
+}
+
+FO_INLINE bool rule_has(int rule, unsigned trait) { return rule_traits(rule) & trait; }
 
 FO_INLINE int rule_state_count(int rule) {
 #define X(name) \
@@ -41,7 +50,7 @@ FO_INLINE int rule_scratch(int rule) {
 #define X(name) \
     case FO_RULE_##name: return FO_STATE + name##_state_count - 1;
     switch (rule) {
-        FO_PROPOSING_RULES(X)
+        FO_EXTERNAL_RULES(X)
     default: return -1;
     }
 #undef X
@@ -66,7 +75,7 @@ FO_INLINE void rule_measure(int rule, const rule_coefficients *c, vec param, vec
     case FO_RULE_##name: name##_propose(&c->name, grad, &s->name); break;
     switch (rule) {
         FO_MEASURING_RULES(X)
-        FO_PROPOSING_RULES(PROPOSE)
+        FO_EXTERNAL_RULES(PROPOSE)
     case FO_RULE_norm: add_square(sums, grad); break;
     default: break;
     }
@@ -81,6 +90,16 @@ FO_INLINE void rule_conclude(int rule, rule_coefficients *c, const rule_options 
     switch (rule) {
         FO_MEASURING_RULES(X)
     default: break;
+    }
+#undef X
+}
+
+FO_INLINE vec rule_advance_line(int rule, const rule_coefficients *c, fo_line *line) {
+#define X(name) \
+    case FO_RULE_##name: return name##_advance_line(&c->name, line);
+    switch (rule) {
+        FO_LINE_RULES(X)
+    default: return line->state;
     }
 #undef X
 }

@@ -1,4 +1,4 @@
-/* Turns a factored tensor's sums of squared gradients into its running means and its factors.
+/* Turns the squared gradients of a tensor's rows and columns into their state and factors.
  * Each back end takes those sums in its own way, in FO_SUM_SQUARES. */
 #pragma once
 
@@ -37,23 +37,25 @@ FO_INLINE double sum_of(const real *first, int64_t count, int64_t stride) {
     return sum;
 }
 
-/* Advances the running mean of one row or column, and gives it before it is rounded. */
-FO_INLINE vec advance_mean(const coefficients *c, const fo_tensor *tensor, int operand,
-                           int64_t line, double mean_square) {
+/* Advances the stored state of one row or column, and gives its factor. */
+FO_INLINE real advance_line(int rule, const coefficients *c, const fo_tensor *tensor, int operand,
+                            int64_t index, double mean_square, double mean_of_rows) {
     const int format = tensor->format[operand];
-    const vec mean =
-        adafactor_average(&c->rule.adafactor, load_element(tensor->data[operand], format, line),
-                          vec_splat((real)mean_square));
-    store_element(FO_RULE_adafactor, c, operand, tensor->data[operand], format, line, line, mean);
-    return mean;
+    fo_line line = {operand == FO_STORED_COLUMNS,
+                    load_element(tensor->data[operand], format, index),
+                    vec_splat((real)mean_square), vec_splat((real)mean_of_rows)};
+    const vec factor = rule_advance_line(rule, &c->rule, &line);
+    store_element(FO_RULE_norm, c, operand, tensor->data[operand], format, index, index,
+                  line.state);
+    return vec_first(factor);
 }
 
 /* FO_FINISH_ROWS: an item is one row of one matrix. */
-FO_INLINE void finish_row(const coefficients *c, const fo_tensor *tensor, const fo_matrices *m,
-                          int64_t item) {
+FO_INLINE void finish_row(int rule, const coefficients *c, const fo_tensor *tensor,
+                          const fo_matrices *m, int64_t item) {
     real *factor = row_scratch(tensor) + item;
     const double sum = sum_of(factor, m->strips, m->count * m->rows);
-    *factor = vec_first(advance_mean(c, tensor, FO_ROW_MEANS, item, sum / (double)m->columns));
+    *factor = advance_line(rule, c, tensor, FO_STORED_ROWS, item, sum / (double)m->columns, 0);
 }
 
 /* FO_SUM_BANDS: an item is one band of one matrix. */
@@ -64,20 +66,19 @@ FO_INLINE void sum_band_means(const fo_tensor *tensor, const fo_matrices *m, int
 }
 
 /* FO_FINISH_COLUMNS: an item is one column of one matrix. */
-FO_INLINE void finish_column(const coefficients *c, const fo_tensor *tensor, const fo_matrices *m,
-                             int64_t item) {
+FO_INLINE void finish_column(int rule, const coefficients *c, const fo_tensor *tensor,
+                             const fo_matrices *m, int64_t item) {
     real *factor = column_scratch(tensor) + item;
     const double rows = (double)m->rows, sum = sum_of(factor, m->bands, m->count * m->columns);
     const double mean_of_rows =
         sum_of(band_sums(tensor, m) + item / m->columns * m->bands, m->bands, 1) / rows;
-    const vec mean = advance_mean(c, tensor, FO_COLUMN_MEANS, item, sum / rows);
-    *factor =
-        vec_first(adafactor_column_factor(&c->rule.adafactor, mean, vec_splat((real)mean_of_rows)));
+    *factor = advance_line(rule, c, tensor, FO_STORED_COLUMNS, item, sum / rows, mean_of_rows);
 }
 
 /* Member `member` of `members` does its share of a chunk's items in one of those three tasks. */
-FO_INLINE void finish_lines(fo_task_kind kind, const fo_plan *plan, const coefficients *c,
+FO_INLINE void finish_lines(const fo_task *task, const fo_plan *plan, const coefficients *c,
                             int32_t which, int64_t chunk, int member, int members) {
+    const fo_task_kind kind = task->kind;
     const fo_tensor *tensor = &plan->tensors[which];
     const fo_matrices m = matrices_of(plan->axes, tensor);
     const int64_t each = kind == FO_FINISH_ROWS ? m.rows
@@ -85,12 +86,12 @@ FO_INLINE void finish_lines(fo_task_kind kind, const fo_plan *plan, const coeffi
                                                 : m.columns;
     const item_range items = items_of_chunk(plan, which, chunk, m.count * each, members);
     for (int64_t item = items.begin + member; item < items.end; item += members) {
-        if (kind == FO_FINISH_ROWS) finish_row(c, tensor, &m, item);
+        if (kind == FO_FINISH_ROWS) finish_row(task->rule, c, tensor, &m, item);
         else if (kind == FO_SUM_BANDS) sum_band_means(tensor, &m, item);
-        else finish_column(c, tensor, &m, item);
+        else finish_column(task->rule, c, tensor, &m, item);
     }
 }
 
 FO_INLINE bool needs_factors(const coefficients *c, const fo_tensor *tensor) {
-    return tensor->data[FO_ROW_MEANS] && (c->actions & FO_APPLY_RULE);
+    return tensor->form == FO_MATRICES && (c->actions & FO_APPLY_RULE);
 }

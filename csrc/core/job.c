@@ -28,14 +28,14 @@ static fo_error sum_entries(const fo_job *job) {
 
 fo_error fo_begin(const fo_job *job) {
     fo_make_schedule(job);
-    return job->backend->uploads ? sum_entries(job) : NULL;
+    return job->backend->sums_entries_first ? sum_entries(job) : NULL;
 }
 
 /* Runs a task once for each layout in use, or once in all if the layout makes no difference. */
 static fo_error run(const fo_job *job, fo_task_kind kind, int rule) {
     const schedule *work = job->host_memory;
     fo_task task = {.kind = kind, .rule = rule, .segment = {.tensor_count = job->tensor_count}};
-    if (kind == FO_SUM_TENSORS || kind == FO_SUM_JOB) return submit(job, task);
+    if (kind == FO_SUM_TENSORS) return submit(job, task);
     for (int layout = 0; layout < FO_LAYOUT_COUNT; layout++) {
         task.segment = work->segments[layout];
         const bool per_chunk = FO_BIT(kind) & FO_CHUNK_TASKS;
@@ -54,27 +54,37 @@ static fo_error run_all(const fo_job *job, unsigned tasks, int rule) {
     return error;
 }
 
+static const char NO_SUMS[] =
+    "the job began with no stage that needs a norm, and has no room for one";
+
 fo_error fo_measure_gradients(const fo_job *job) {
+    if (!((const schedule *)job->host_memory)->has_sums) return NO_SUMS;
     return run_all(job, FO_BIT(FO_PREPARE) | FO_BIT(FO_MEASURE) | FO_BIT(FO_SUM_TENSORS),
                    FO_RULE_norm);
 }
 
-fo_error fo_total_norm(const fo_job *job, double *norm) {
-    ((schedule *)job->host_memory)->plan.norm = norm;
-    return run(job, FO_SUM_JOB, FO_RULE_norm);
+fo_sums *fo_tensor_sums(const fo_job *job) {
+    return ((const schedule *)job->host_memory)->plan.tensor_sums;
 }
 
-double *fo_tensor_sums(const fo_job *job) {
-    static_assert(sizeof(fo_sums) == FO_SUMS * sizeof(double),
-                  "the API says how many sums there are");
-    return &((const schedule *)job->host_memory)->plan.tensor_sums->first;
+fo_error fo_add_sums(const fo_job *job, const fo_sums *parts, int32_t count, fo_sums *total,
+                     double *norm) {
+    const fo_plan plan = {
+        .tensor_sums = (fo_sums *)parts, .total = total, .norm = norm, .tensor_count = count};
+    return job->backend->run(&job->runtime, &plan, &(fo_task){.kind = FO_SUM_JOB});
+}
+
+fo_error fo_total_norm(const fo_job *job, double *norm) {
+    if (!((const schedule *)job->host_memory)->has_sums) return NO_SUMS;
+    return fo_add_sums(job, fo_tensor_sums(job), job->tensor_count, NULL, norm);
 }
 
 fo_error fo_prepare(const fo_job *job) {
     const fo_rule *rule = fo_rules[job->rule];
-    ((schedule *)job->host_memory)->applies = job->backend->uploads;
+    ((schedule *)job->host_memory)->applies = job->backend->has_own_memory;
     unsigned tasks = FO_BIT(FO_PREPARE);
-    if (rule->factored) tasks |= FO_FACTORING_TASKS;
+    if (rule->traits & FO_ROW_STATE) tasks |= FO_BIT(FO_SUM_SQUARES) | FO_BIT(FO_FINISH_ROWS);
+    if (rule->traits & FO_COLUMN_STATE) tasks |= FO_FACTORING_TASKS;
     if (rule->kind != FO_ELEMENTWISE) tasks |= FO_BIT(FO_MEASURE);
     if (rule->kind == FO_MEASURING) tasks |= FO_BIT(FO_SUM_TENSORS);
     return run_all(job, tasks, job->rule);

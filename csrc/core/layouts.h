@@ -7,7 +7,8 @@
 static inline bool has_formats(const fo_tensor *tensor, int state_format) {
     bool all = tensor->format[FO_GRAD] == tensor->format[FO_PARAM];
     for (int array = FO_STATE; array < FO_ACCUMULATOR; array++)
-        all &= !tensor->data[array] || tensor->format[array] == state_format;
+        all &= !(tensor->arrays & FO_BIT(array)) ||
+               format_expanded(tensor->format[array]) == state_format;
     return all;
 }
 
@@ -23,9 +24,9 @@ static inline int layout_of(const fo_job *job, const fo_tensor *tensor) {
         return FO_LAYOUT_mixed;
     if (format == FO_F32) return FO_LAYOUT_f32;
     if (format == FO_F16) return tensor->data[FO_MASTER] ? FO_LAYOUT_mixed : FO_LAYOUT_f16;
-    /* A CPU loads fp32 factors as it does any array, and expands int8 state outside its kernels. */
-    const bool on_cpu = !job->backend->uploads;
-    if (on_cpu && tensor->data[FO_ROW_MEANS]) return FO_LAYOUT_mixed;
-    return tensor->data[FO_MASTER] || (tensor->compact && !on_cpu) ? FO_LAYOUT_compact
-                                                                   : FO_LAYOUT_bf16;
+    /* Through tiles, fp32 factors load as any array does, and int8 state arrives as bf16. */
+    const bool tiles = !job->backend->decodes_in_kernel;
+    if (tiles && tensor->form == FO_MATRICES) return FO_LAYOUT_mixed;
+    return tensor->data[FO_MASTER] || (tensor->blocked && !tiles) ? FO_LAYOUT_bf16plus
+                                                                  : FO_LAYOUT_bf16;
 }

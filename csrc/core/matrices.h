@@ -1,5 +1,5 @@
-/* The geometry of a factored tensor: a stack of matrices, cut into bands of rows and strips of
- * columns so that every sum has fixed parts. Its scratch space holds, as `real`s,
+/* The geometry of a tensor with a state for each row: a stack of matrices, cut into bands of rows
+ * and strips of columns so that every sum has fixed parts. Its scratch space holds, as `real`s,
  *
  *     in the rows' array     [strip][matrix][row] sums of squares, then [matrix][band] sums
  *     in the columns' array  [band][matrix][column] sums of squares
@@ -7,10 +7,18 @@
  * The first slice of each ends up as the factors that the rule multiplies. */
 #pragma once
 
-#include "fused_optim/fused_optim.h"
+#include "fused_optim/job.h"
 #include "lanes/compiler.h"
 
-enum { FO_BAND = 128, FO_ROW_FACTORS = FO_STATE + 1, FO_COLUMN_FACTORS = FO_STATE + 2 };
+enum { FO_BAND = 128, FO_ROW_FACTORS = FO_STATE, FO_COLUMN_FACTORS };
+
+FO_INLINE bool has_columns(const fo_tensor *tensor) { return tensor->data[FO_STORED_COLUMNS]; }
+
+/* The arrays through which a tensor's rule sees its rows and columns. */
+FO_INLINE unsigned factor_arrays(const fo_tensor *tensor) {
+    if (tensor->form != FO_MATRICES) return 0;
+    return FO_BIT(FO_ROW_FACTORS) | (has_columns(tensor) ? FO_BIT(FO_COLUMN_FACTORS) : 0);
+}
 
 typedef struct {
     int64_t count, rows, columns, bands, strips;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/dispatch.h"
-#include "core/formats.h"
 #include "core/plan.h"
+#include "formats/master.h"
 
 #define FO_STATE_BITS ((FO_BIT(FO_MAX_STATES) - 1) << FO_STATE)
 
@@ -19,9 +19,9 @@ enum {
 
 /* All that a chunk needs to know of this call. Uniform over a tensor, and so is every branch. */
 typedef struct {
+    uint16_t reads, writes; /* a bit for each array; one that is not read is zero */
+    uint16_t divisors;
     uint8_t actions;
-    uint8_t reads, writes; /* a bit for each array; one that is not read is zero */
-    uint8_t divisors;
     uint32_t seed;
     real unscale;      /* 1 / loss scale */
     real scale, limit; /* sign, mean over the window and norm clipping; value clipping */
@@ -30,6 +30,7 @@ typedef struct {
     rule_coefficients rule;
 } coefficients;
 
+static_assert(FO_ARRAYS <= 16 && FO_OPERANDS <= 32, "the masks of arrays and operands are full");
 static_assert(sizeof(coefficients) <= FO_COEFFICIENT_BYTES, "a rule has too many coefficients");
 
 FO_INLINE coefficients *coefficients_of(const fo_plan *plan, const fo_segment *segment,
@@ -50,16 +51,16 @@ FO_INLINE bool pass_runs(fo_pass pass, const coefficients *c) {
 }
 
 FO_INLINE bool pass_knows(fo_pass pass, int array) {
-    if (array == FO_MASTER) return FO_COMPACT && pass.rule != FO_RULE_norm;
-    if (array >= FO_ACCUMULATOR) return !FO_PLAIN && !(pass.measuring && array == FO_AVERAGE);
+    if (array == FO_MASTER) return FO_MASTER_OR_INT8 && pass.rule != FO_RULE_norm;
+    if (array >= FO_ACCUMULATOR)
+        return !FO_NO_ELEMENT_STAGES && !(pass.measuring && array == FO_AVERAGE);
     if (array == FO_PARAM) return pass.rule != FO_RULE_norm;
     return array < FO_STATE + rule_state_count(pass.rule);
 }
 
-/* Where its state is stored exactly, LAMB writes it in the first pass. The second then needs no
- * gradient. */
+/* Where state is stored exactly, the first pass may write it. The second then needs no gradient. */
 FO_INLINE bool advances_early(int rule) {
-    return rule == FO_RULE_lamb &&
+    return rule_has(rule, FO_ADVANCES_EARLY) &&
            (FO_THIS_LAYOUT == FO_LAYOUT_f32 || FO_THIS_LAYOUT == FO_LAYOUT_f16);
 }
 
@@ -70,7 +71,7 @@ FO_INLINE bool pass_reads(fo_pass pass, const coefficients *c, int array) {
         (c->actions & FO_MEASURE_ONLY_GRAD))
         return false;
     return pass_knows(pass, array) &&
-           ((FO_PLAIN && array < FO_STATE) || (c->reads & FO_BIT(array)));
+           ((FO_NO_ELEMENT_STAGES && array < FO_STATE) || (c->reads & FO_BIT(array)));
 }
 
 FO_INLINE bool pass_writes(fo_pass pass, const coefficients *c, int array) {
@@ -78,19 +79,20 @@ FO_INLINE bool pass_writes(fo_pass pass, const coefficients *c, int array) {
     if (advances_early(pass.rule) && array >= FO_STATE)
         return pass.measuring && pass_knows(pass, array);
     if (pass.measuring || !pass_knows(pass, array)) return false;
-    return FO_PLAIN && array < FO_STATE ? array == FO_PARAM : (c->writes & FO_BIT(array)) != 0;
+    return FO_NO_ELEMENT_STAGES && array < FO_STATE ? array == FO_PARAM
+                                                    : (c->writes & FO_BIT(array)) != 0;
 }
 
 FO_INLINE int format_of(const uint8_t *formats, int array) {
-    if (FO_THIS_LAYOUT == FO_LAYOUT_mixed) return formats[array];
-    if (FO_THIS_LAYOUT == FO_LAYOUT_bf16 || FO_THIS_LAYOUT == FO_LAYOUT_compact) return FO_BF16;
+    if (FO_THIS_LAYOUT == FO_LAYOUT_mixed)
+        return (FO_BIT(array) & FO_STATE_BITS) ? format_expanded(formats[array]) : formats[array];
+    if (FO_THIS_LAYOUT == FO_LAYOUT_bf16 || FO_THIS_LAYOUT == FO_LAYOUT_bf16plus) return FO_BF16;
     if (FO_THIS_LAYOUT == FO_LAYOUT_f16 && array < FO_STATE) return FO_F16;
     return FO_DOUBLE ? FO_F64 : FO_F32;
 }
 
 #if !FO_DOUBLE
-/* Parameters round to nearest, as in torch. State rounds stochastically, or slow averages freeze.
- */
+/* State always rounds stochastically, or slow averages would freeze. */
 FO_INLINE bool rounds_to_nearest(int rule, const coefficients *c, int array) {
     if (array == FO_PARAM) return !(c->actions & FO_ROUND_STOCHASTICALLY);
     return array == FO_GRAD || array == rule_scratch(rule);
@@ -112,15 +114,15 @@ enum { FO_LARGEST_BUNDLE = 8 };
 /* The gradients as the rule sees them. Leaves gradient and accumulator as they are to be stored. */
 FO_INLINE void stage_gradients(const coefficients *c, vec (*values)[FO_ARRAYS], int count,
                                vec *grads) {
-    FO_EACH (i, count) grads[i] = values[i][FO_GRAD] *= FO_PLAIN ? 1 : c->unscale;
-    if (!FO_PLAIN && ((c->reads | c->writes) & FO_BIT(FO_ACCUMULATOR))) {
+    FO_EACH (i, count) grads[i] = values[i][FO_GRAD] *= FO_NO_ELEMENT_STAGES ? 1 : c->unscale;
+    if (!FO_NO_ELEMENT_STAGES && ((c->reads | c->writes) & FO_BIT(FO_ACCUMULATOR))) {
         FO_EACH (i, count) {
             grads[i] += values[i][FO_ACCUMULATOR];
             values[i][FO_ACCUMULATOR] = c->actions & FO_KEEP_SUM ? grads[i] : vec_splat(0);
         }
     }
     FO_EACH (i, count) grads[i] *= c->scale;
-    if (!FO_PLAIN && c->limit != 0) {
+    if (!FO_NO_ELEMENT_STAGES && c->limit != 0) {
         FO_EACH (i, count) grads[i] = vec_clamp(grads[i], -c->limit, c->limit);
     }
     if (c->actions & FO_ADD_L2) {
@@ -169,7 +171,7 @@ FO_INLINE void run_pipeline(fo_pass pass, const coefficients *c, int param_forma
 #endif
     vec grads[FO_LARGEST_BUNDLE];
     stage_gradients(c, values, count, grads);
-    if (pass.measuring || FO_PLAIN || (c->actions & FO_APPLY_RULE)) {
+    if (pass.measuring || FO_NO_ELEMENT_STAGES || (c->actions & FO_APPLY_RULE)) {
         FO_EACH (i, count) apply_rule(pass, c, values[i], grads[i], sums);
     }
     if (pass_writes(pass, c, FO_AVERAGE)) advance_averages(c, param_format, values, count);

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "fused_optim/fused_optim.h"
+#include "formats/table.h"
 #include "rules/sums.h"
 
 /* Room for one tensor's coefficients in any layout. */
@@ -18,6 +18,7 @@ typedef struct {
     const fo_sparse *sparse;
     char *coefficients;
     fo_sums *chunk_sums, *tensor_sums;
+    fo_sums *total; /* FO_SUM_JOB's results */
     double *norm;
     bool *applies; /* in host memory; a back end that prepares there says if any tensor takes the
                       rule */
@@ -33,7 +34,7 @@ typedef struct {
 } fo_segment;
 
 typedef enum {
-    FO_SUM_ENTRIES, /* per sparse gradient, on a back end that uploads: values -> sums */
+    FO_SUM_ENTRIES, /* per sparse gradient, if the back end sums them first: values -> sums */
     FO_PREPARE,     /* per tensor: counters and options -> coefficients */
     FO_SUM_SQUARES, /* per chunk, like the next three: the steps that factor a tensor */
     FO_FINISH_ROWS,
@@ -41,7 +42,7 @@ typedef enum {
     FO_FINISH_COLUMNS,
     FO_MEASURE,     /* per chunk: arrays -> chunk_sums */
     FO_SUM_TENSORS, /* per tensor: chunk_sums -> tensor_sums */
-    FO_SUM_JOB,     /* once: tensor_sums -> norm */
+    FO_SUM_JOB,     /* once: tensor_sums -> total and norm */
     FO_CONCLUDE,    /* per tensor: tensor_sums -> coefficients */
     FO_UPDATE,      /* per chunk: arrays -> arrays */
 } fo_task_kind;
@@ -69,7 +70,9 @@ typedef struct {
 
 struct fo_backend {
     int32_t (*chunk_size)(int64_t total_elements);
-    bool uploads; /* its kernels cannot read host memory */
+    bool has_own_memory;     /* tables are uploaded, and the host cannot see what was decided */
+    bool sums_entries_first; /* of a sparse gradient, in a task of its own */
+    bool decodes_in_kernel;  /* int8 blocks and rows' factors need no tiles */
     fo_error (*run)(const fo_runtime *runtime, const fo_plan *plan, const fo_task *task);
 };
 
@@ -92,13 +95,8 @@ FO_INLINE const fo_sparse *sparse_of(const fo_sparse *list, const fo_tensor *ten
 /* Whether a tensor's chunks run over its gradient's entries, and not over all its elements. Its
  * `size` in a plan is then that of the entries. */
 FO_INLINE bool covers_only_rows(const fo_tensor *tensor, const fo_sparse *sparse) {
-    return sparse && sparse->zero_grad == FO_ZERO_KEEPS_ALL &&
+    return sparse && sparse->zero_grad == FO_ZERO_KEEPS_ALL && tensor->form != FO_MATRICES &&
            !(tensor->arrays & (FO_BIT(FO_ACCUMULATOR) | FO_BIT(FO_AVERAGE)));
-}
-
-FO_INLINE int format_bytes(int format) {
-    if (format == FO_F64) return 8;
-    return format == FO_F32 ? 4 : 2;
 }
 
 /* The share of member `member` of `members` in one of the FO_SUM tasks' totals. Every total adds
@@ -116,6 +114,7 @@ FO_INLINE fo_sums gather_sums(const fo_plan *plan, fo_task_kind kind, int32_t te
 }
 
 FO_INLINE void store_sums(const fo_plan *plan, fo_task_kind kind, int32_t tensor, fo_sums total) {
-    if (kind == FO_SUM_JOB) *plan->norm = sums_norm(&total);
-    else plan->tensor_sums[tensor] = total;
+    if (kind != FO_SUM_JOB) plan->tensor_sums[tensor] = total;
+    if (kind == FO_SUM_JOB && plan->total) *plan->total = total;
+    if (kind == FO_SUM_JOB && plan->norm) *plan->norm = sums_norm(&total);
 }

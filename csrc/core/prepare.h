@@ -1,11 +1,12 @@
 /* Once per tensor, on its device: decides what this call does to it, and advances its counters. */
 #pragma once
 
+#include "core/matrices.h"
 #include "core/pipeline.h"
 
 /* A tensor's single numbers, from FO_STEP on. Those that it lacks read as 0. */
 typedef struct {
-    double value[FO_COUNTERS_END - FO_ARRAYS];
+    double value[FO_OPERANDS - FO_ARRAYS];
 } counters;
 
 #define COUNTER(counts, operand) ((counts)->value[(operand) - FO_ARRAYS])
@@ -17,14 +18,14 @@ FO_INLINE double read_number(const void *address, int format) {
 FO_INLINE counters read_counters(const fo_tensor *tensor) {
     counters counts;
     FO_UNROLL
-    for (int i = FO_ARRAYS; i < FO_COUNTERS_END; i++)
+    for (int i = FO_ARRAYS; i < FO_OPERANDS; i++)
         COUNTER(&counts, i) = tensor->data[i] ? read_number(tensor->data[i], tensor->format[i]) : 0;
     return counts;
 }
 
 FO_INLINE void write_counters(const fo_tensor *tensor, const counters *counts) {
     FO_UNROLL
-    for (int i = FO_ARRAYS; i < FO_COUNTERS_END; i++) {
+    for (int i = FO_ARRAYS; i < FO_OPERANDS; i++) {
         if (!tensor->data[i]) continue;
         if (tensor->format[i] == FO_F64) *(double *)tensor->data[i] = COUNTER(counts, i);
         else *(float *)tensor->data[i] = (float)COUNTER(counts, i);
@@ -44,16 +45,6 @@ FO_INLINE rule_options read_rule_options(const fo_group *group) {
     return options;
 }
 
-FO_INLINE double format_epsilon(int format) {
-    if (format == FO_F32 || format == FO_F64) return format == FO_F32 ? 0x1p-23 : 0x1p-52;
-    return format == FO_BF16 ? 0x1p-7 : 0x1p-10;
-}
-
-FO_INLINE fo_form form_of(const fo_tensor *tensor) {
-    if (tensor->data[FO_ROW_MEANS]) return FO_MATRICES;
-    return tensor->data[FO_STATE] ? FO_VECTOR : FO_UNIT_MATRICES;
-}
-
 /* The number of the window that a given call is in, from 1; 0 if the tensors count for themselves.
  */
 FO_INLINE double given_window(const fo_stages *stages, const fo_group *group) {
@@ -67,11 +58,11 @@ FO_INLINE fo_progress read_progress(const fo_stages *stages, const fo_tensor *te
     at.step = tensor->data[FO_STEP] ? COUNTER(counts, FO_STEP) : given_window(stages, group);
     at.param_epsilon =
         format_epsilon(tensor->data[FO_MASTER] ? (int)FO_F32 : tensor->format[FO_PARAM]);
-    at.form = form_of(tensor);
+    at.form = (fo_form)tensor->form;
     at.state_epsilon = tensor->data[FO_STATE] && format_bytes(tensor->format[FO_STATE]) == 2
                            ? format_epsilon(tensor->format[FO_STATE])
                            : 0;
-    at.divisors = 0;
+    at.totals = stages->rule_totals;
     at.gradient_scale = 1;
     at.idle = at.measures_only_grad = at.state_is_advanced = false;
     FO_UNROLL
@@ -131,15 +122,15 @@ FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const
     const bool decoupled = read_option(group, FO_DECOUPLED_WEIGHT_DECAY) != 0;
     c->l2 = decoupled ? 0 : decay;
     c->shrink = decoupled ? 1 - at.lr * decay : 1;
-    c->scale = at.gradient_scale * (FO_PLAIN ? c->unscale : 1);
+    c->scale = at.gradient_scale * (FO_NO_ELEMENT_STAGES ? c->unscale : 1);
     c->limit = plan->stages.max_grad_value;
-    c->divisors = at.divisors << FO_STATE;
+    c->divisors = rule_traits(rule) >> FO_DIVISORS_SHIFT;
     c->seed = rounding_seed(at.step);
-    if (plan->stages.stochastic_rounding) c->actions |= FO_ROUND_STOCHASTICALLY;
+    if (group->stochastic_rounding) c->actions |= FO_ROUND_STOCHASTICALLY;
     c->actions |= FO_APPLY_RULE | (c->l2 != 0 ? FO_ADD_L2 : 0);
     if (at.measures_only_grad && c->l2 == 0) c->actions |= FO_MEASURE_ONLY_GRAD;
     c->reads |= tensor->arrays & ~FO_BIT(FO_AVERAGE);
-    c->writes |= tensor->arrays & (FO_BIT(FO_PARAM) | (at.form == FO_MATRICES ? 0 : FO_STATE_BITS));
+    c->writes |= tensor->arrays & (FO_BIT(FO_PARAM) | FO_STATE_BITS) & ~factor_arrays(tensor);
 }
 
 FO_INLINE void plan_average(coefficients *c, const fo_stages *stages, double given,
@@ -169,7 +160,7 @@ FO_INLINE void decide(int rule, coefficients *c, const fo_plan *plan, const fo_t
     const unsigned grad = tensor->arrays & FO_BIT(FO_GRAD),
                    accumulator = tensor->arrays & FO_BIT(FO_ACCUMULATOR);
     if (rule == FO_RULE_norm) {
-        c->scale = (FO_PLAIN ? c->unscale : 1) / now.calls;
+        c->scale = (FO_NO_ELEMENT_STAGES ? c->unscale : 1) / now.calls;
         c->actions = now.closes && now.has_grads ? FO_APPLY_RULE : 0;
         c->reads = grad | accumulator;
         return;

@@ -38,27 +38,30 @@ static size_t scratch_bytes(const fo_tensor *tensor, int64_t size) {
 /* A CPU sums a sparse gradient's repeats as it goes. A GPU does so first, in this much space. */
 static size_t entry_sum_bytes(const fo_job *job, const fo_tensor *tensor) {
     const fo_sparse *sparse = sparse_of(job->sparse, tensor);
-    return sparse && job->backend->uploads ? scratch_bytes(tensor, sparse->count * sparse->width)
-                                           : 0;
+    return sparse && job->backend->sums_entries_first
+               ? scratch_bytes(tensor, sparse->count * sparse->width)
+               : 0;
 }
+
+static bool has_rows(const fo_job *job) { return fo_rules[job->rule]->traits & FO_ROW_STATE; }
 
 static size_t factor_bytes(const fo_job *job) {
     size_t bytes = 0;
-    for (int32_t i = 0; fo_rules[job->rule]->factored && i < job->tensor_count; i++) {
+    for (int32_t i = 0; has_rows(job) && i < job->tensor_count; i++) {
         const fo_tensor *tensor = &job->tensors[i];
-        if (!tensor->data[FO_ROW_MEANS]) continue;
+        if (tensor->form != FO_MATRICES) continue;
         const fo_matrices m = matrices_of(job->axes, tensor);
         bytes += scratch_bytes(tensor, row_scratch_size(&m)) +
-                 scratch_bytes(tensor, column_scratch_size(&m));
+                 scratch_bytes(tensor, has_columns(tensor) ? column_scratch_size(&m) : 0);
     }
     return bytes;
 }
 
-/* Gives a factored tensor its factors as two more arrays, spread along its rows and its columns. */
+/* Gives a tensor its factors as more arrays, spread along its rows and its columns. */
 static char *attach_factors(fo_tensor *tensor, fo_axis *all_axes, char *scratch) {
     const fo_matrices m = matrices_of(all_axes, tensor);
     fo_axis *axes = all_axes + tensor->first_axis;
-    for (int array = FO_ROW_FACTORS; array <= FO_COLUMN_FACTORS; array++) {
+    for (int array = FO_ROW_FACTORS; factor_arrays(tensor) & FO_BIT(array); array++) {
         const bool of_rows = array == FO_ROW_FACTORS;
         tensor->data[array] = scratch;
         tensor->format[array] = tensor->format[FO_PARAM] == FO_F64 ? FO_F64 : FO_F32;
@@ -81,8 +84,7 @@ static memory_map map_memory(const fo_job *job) {
     const size_t tensors = (size_t)job->tensor_count;
     memory_map map = {.chunk_size = job->backend->chunk_size(elements)};
     const size_t most_chunks = (size_t)chunks_in(elements, map.chunk_size) + tensors;
-    const bool sums = fo_rules[job->rule]->kind != FO_ELEMENTWISE ||
-                      job->stages.max_grad_norm != 0 || job->stages.skip_nonfinite;
+    const bool sums = fo_rules[job->rule]->kind != FO_ELEMENTWISE || needs_norm(&job->stages);
     map.chunk_starts = aligned(tensors * sizeof(fo_tensor));
     map.groups = map.chunk_starts + starts_bytes(job);
     map.axes = map.groups + aligned((size_t)job->group_count * sizeof(fo_group));
@@ -101,7 +103,7 @@ static memory_map map_memory(const fo_job *job) {
 fo_memory fo_memory_needed(const fo_job *job) {
     const memory_map map = map_memory(job);
     const size_t header = aligned(sizeof(schedule)) + starts_bytes(job);
-    if (job->backend->uploads) return (fo_memory){header + map.uploaded, map.end};
+    if (job->backend->has_own_memory) return (fo_memory){header + map.uploaded, map.end};
     return (fo_memory){header + map.end, 0};
 }
 
@@ -121,7 +123,7 @@ static const fo_tensor *sort_by_layout(const fo_job *job, fo_tensor *sorted, fo_
         next[layout] = first;
         first += segments[layout].tensor_count;
     }
-    if (in_order && !job->backend->uploads && !fo_rules[job->rule]->factored && !job->sparse_count)
+    if (in_order && !job->backend->has_own_memory && !has_rows(job) && !job->sparse_count)
         return job->tensors;
     for (int32_t i = 0; i < job->tensor_count; i++) {
         fo_tensor *place = &sorted[next[layouts[i]]++];
@@ -136,7 +138,7 @@ void fo_make_schedule(const fo_job *job) {
     schedule *work = job->host_memory;
     int64_t *cost_starts = (int64_t *)((char *)work + aligned(sizeof(schedule)));
     char *host = (char *)cost_starts + starts_bytes(job);
-    char *device = job->backend->uploads ? job->device_memory : host;
+    char *device = job->backend->has_own_memory ? job->device_memory : host;
 
     int64_t *chunk_starts = (int64_t *)(host + map.chunk_starts);
     const fo_tensor *tensors =
@@ -166,12 +168,13 @@ void fo_make_schedule(const fo_job *job) {
             ((fo_sparse *)(host + map.sparse))[tensor->sparse - 1].sums = tensor->data[FO_GRAD] =
                 sums;
         sums += entry_sum_bytes(job, tensor);
-        if (tensor->data[FO_ROW_MEANS])
+        if (tensor->form == FO_MATRICES)
             factors = attach_factors(tensor, (fo_axis *)(host + map.axes), factors);
     }
 
     work->plan = (fo_plan){
-        .tensors = job->backend->uploads ? (const fo_tensor *)(device + map.tensors) : tensors,
+        .tensors =
+            job->backend->has_own_memory ? (const fo_tensor *)(device + map.tensors) : tensors,
         .chunk_starts = (const int64_t *)(device + map.chunk_starts),
         .cost_starts = cost_starts,
         .applies = &work->applies,
@@ -184,5 +187,6 @@ void fo_make_schedule(const fo_job *job) {
         .tensor_count = job->tensor_count,
         .chunk_size = map.chunk_size,
     };
-    work->pending = (fo_upload){device, host, job->backend->uploads ? map.uploaded : 0};
+    work->has_sums = map.entry_sums > map.chunk_sums;
+    work->pending = (fo_upload){device, host, job->backend->has_own_memory ? map.uploaded : 0};
 }

@@ -8,7 +8,11 @@ typedef struct {
     fo_plan plan;
     fo_segment segments[FO_LAYOUT_COUNT];
     fo_upload pending;
-    bool applies;
+    bool applies, has_sums;
 } schedule;
+
+static inline bool needs_norm(const fo_stages *stages) {
+    return stages->max_grad_norm != 0 || stages->skip_nonfinite;
+}
 
 void fo_make_schedule(const fo_job *job);

@@ -44,7 +44,7 @@ FO_INLINE void run_chunk(const fo_plan *plan, const fo_task *task, int32_t which
             pass_runs(pass, c) ? run_tiled_chunk(run, c, begin, end) : sums_zero();
     } else if (needs_factors(c, tensor)) {
         if (task->kind == FO_SUM_SQUARES) sum_squares(plan, c, which, chunk);
-        else finish_lines(task->kind, plan, c, which, chunk, 0, 1);
+        else finish_lines(task, plan, c, which, chunk, 0, 1);
     }
 }
 
@@ -65,13 +65,13 @@ FO_INLINE bool same_kind(const fo_tensor *a, const fo_tensor *b) {
     return a->group == b->group && a->arrays == b->arrays && !a->sparse == !b->sparse &&
            a->format[FO_PARAM] == b->format[FO_PARAM] &&
            a->format[FO_STATE] == b->format[FO_STATE] &&
-           a->format[FO_SCALAR] == b->format[FO_SCALAR] && form_of(a) == form_of(b);
+           a->format[FO_SCALAR] == b->format[FO_SCALAR] && a->form == b->form;
 }
 
 FO_INLINE bool same_counts(const counters *a, const counters *b) {
     bool same = true;
     FO_UNROLL
-    for (int i = FO_ARRAYS; i < FO_COUNTERS_END; i++) same &= COUNTER(a, i) == COUNTER(b, i);
+    for (int i = FO_ARRAYS; i < FO_OPERANDS; i++) same &= COUNTER(a, i) == COUNTER(b, i);
     return same;
 }
 

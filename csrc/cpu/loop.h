@@ -143,8 +143,11 @@ FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tenso
     for (int array = 0; array < FO_ARRAYS; array++) formats[array] = tensor->format[array];
 
     /* The hardware follows two wide streams better on its own. */
-    const bool two_streams = BUNDLE == 1 && pass.rule == FO_RULE_sgd && c.reads < FO_BIT(FO_STATE);
-    const int64_t ahead = two_streams ? 0 : FO_PLAIN ? PREFETCH_BYTES : span.prefetch_bytes;
+    const bool two_streams =
+        BUNDLE == 1 && rule_has(pass.rule, FO_MAY_LACK_STATE) && c.reads < FO_BIT(FO_STATE);
+    const int64_t ahead = two_streams            ? 0
+                          : FO_NO_ELEMENT_STAGES ? PREFETCH_BYTES
+                                                 : span.prefetch_bytes;
     vec_sums sums = vec_sums_zero();
     cursor at = start_of(&span);
     for (; at.offset + (int64_t)BUNDLE * FO_LANES <= span.count; at = advanced(at, BUNDLE))

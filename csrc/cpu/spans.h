@@ -3,11 +3,11 @@
 #pragma once
 
 #include "core/sparse.h"
-#include "cpu/compact.h"
+#include "cpu/int8.h"
 #include "cpu/loop.h"
 
 FO_INLINE unsigned tiled_arrays(const fo_tensor *tensor) {
-    return tensor->strided | tensor->compact | (tensor->sparse ? FO_BIT(FO_GRAD) : 0);
+    return tensor->strided | tensor->blocked | (tensor->sparse ? FO_BIT(FO_GRAD) : 0);
 }
 
 FO_INLINE fo_span span_of(const fo_tensor *tensor, int64_t begin, int64_t end) {
@@ -77,7 +77,7 @@ FO_INLINE fo_span gathered_span(const fo_plan *plan, fo_pass pass, const coeffic
         const int array = __builtin_ctz(rest);
         char *tile = span.data[array] = tiles->of[array];
         if (!pass_reads(pass, c, array)) continue;
-        if (tensor->compact & FO_BIT(array)) {
+        if (tensor->blocked & FO_BIT(array)) {
             expand_tile(c, array, tensor->data[array], part.begin, part.end, tile);
         } else if (array == FO_GRAD && tensor->sparse) {
             const fo_sparse *sparse = sparse_of(plan->sparse, tensor);
@@ -93,10 +93,10 @@ FO_INLINE fo_span gathered_span(const fo_plan *plan, fo_pass pass, const coeffic
 
 FO_INLINE void scatter_span(const fo_plan *plan, fo_pass pass, const coefficients *c,
                             const fo_tensor *tensor, const fo_span *span) {
-    for (unsigned rest = tensor->strided | tensor->compact; rest; rest &= rest - 1) {
+    for (unsigned rest = tensor->strided | tensor->blocked; rest; rest &= rest - 1) {
         const int array = __builtin_ctz(rest);
         if (!pass_writes(pass, c, array)) continue;
-        if (tensor->compact & FO_BIT(array))
+        if (tensor->blocked & FO_BIT(array))
             compress_tile(c, array, tensor->data[array], span->index, span->index + span->count,
                           span->data[array]);
         else fo_scatter(plan, tensor, array, span->index, span->count, span->data[array]);

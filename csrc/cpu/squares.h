@@ -53,8 +53,11 @@ static void sum_band(const fo_plan *plan, const coefficients *c, const fo_tensor
                      const fo_matrices *m, int64_t item) {
     const int64_t matrix = item / m->bands, band = item % m->bands, first = band * FO_BAND;
     const int64_t end = (matrix * m->rows + band_end(first, m->rows)) * m->columns;
-    real *columns = column_scratch(tensor) + (band * m->count + matrix) * m->columns;
-    memset(columns, 0, (size_t)m->columns * sizeof(real));
+    real unused[FO_BAND] = {0}, *columns = NULL;
+    if (has_columns(tensor)) {
+        columns = column_scratch(tensor) + (band * m->count + matrix) * m->columns;
+        memset(columns, 0, (size_t)m->columns * sizeof(real));
+    }
 
     _Alignas(64) real squares[FO_TILE];
     int64_t line = matrix * m->rows + first, column = 0;
@@ -66,7 +69,8 @@ static void sum_band(const fo_plan *plan, const coefficients *c, const fo_tensor
                           rest = band_end(strip * FO_BAND, m->columns) - column;
             const int64_t run = rest < count - done ? rest : count - done;
             real *sum = row_scratch(tensor) + strip * m->count * m->rows + line;
-            *sum = (column % FO_BAND ? *sum : 0) + add_run(columns + column, squares + done, run);
+            *sum = (column % FO_BAND ? *sum : 0) +
+                   add_run(columns ? columns + column : unused, squares + done, run);
             done += run;
             column += run;
             if (column == m->columns) {

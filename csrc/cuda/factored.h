@@ -13,7 +13,7 @@ typedef struct {
  * all of them, in the order of sum_elements. */
 FO_INLINE real sum_bundles(const coefficients *c, const fo_tensor *tensor, series places,
                            real *sums) {
-    enum { BATCH = FO_PLAIN ? 8 / MOST_PACKETS : 2 };
+    enum { BATCH = FO_NO_ELEMENT_STAGES ? 8 / MOST_PACKETS : 2 };
     const fo_pass pass = {FO_RULE_norm, true};
     real total = 0;
     FO_NO_UNROLL
@@ -64,7 +64,8 @@ FO_INLINE void sum_squares(const fo_plan *plan, const coefficients *c, int32_t w
     const fo_matrices m = matrices_of(plan->axes, &tensor);
     const bool bundled = !tensor.sparse && m.columns % WIDTH == 0 && lies_in_packets(pass, &tensor);
     const int64_t width = bundled ? WIDTH : 1, across = m.columns / width;
-    const int64_t column_items = m.count * m.bands * across, lines = m.count * m.rows;
+    const int64_t column_items = has_columns(&tensor) ? m.count * m.bands * across : 0,
+                  lines = m.count * m.rows;
     const item_range items =
         items_of_chunk(plan, which, chunk, column_items + lines * m.strips, FO_BLOCK_THREADS);
     for (int64_t item = items.begin + thread; item < items.end; item += FO_BLOCK_THREADS) {
@@ -104,6 +105,6 @@ FO_INLINE void factor_thread(const fo_plan *plan, const fo_task *task, int64_t b
     if (task->kind == FO_SUM_SQUARES)
         sum_squares(plan, &c, which, chunk - plan->chunk_starts[which], thread);
     else
-        finish_lines(task->kind, plan, &c, which, chunk - plan->chunk_starts[which], thread,
+        finish_lines(task, plan, &c, which, chunk - plan->chunk_starts[which], thread,
                      FO_BLOCK_THREADS);
 }

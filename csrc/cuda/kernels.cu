@@ -6,7 +6,9 @@
 namespace FO_JOIN(fo, FO_LAYOUT) {
 
 /* Caps registers at 168, 128 or 96 a thread: the fewest with which none of its kernels spills. */
-constexpr int RESIDENT_BLOCKS = !FO_PLAIN ? 3 : MOST_PACKETS == 2 || FO_COMPACT ? 4 : 5;
+constexpr int RESIDENT_BLOCKS = !FO_NO_ELEMENT_STAGES                    ? 3
+                                : MOST_PACKETS == 2 || FO_MASTER_OR_INT8 ? 4
+                                                                         : 5;
 
 template <int rule, bool measuring>
 __global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_BLOCKS) void chunk_kernel(
@@ -34,11 +36,13 @@ __global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_BLOCKS) void factor_kern
     factor_thread(&plan, &task, blockIdx.x, threadIdx.x);
 }
 
+#if !FO_NO_ELEMENT_STAGES
 __global__ __launch_bounds__(FO_BLOCK_THREADS,
                              4) void entry_kernel(const __grid_constant__ fo_plan plan,
                                                   const __grid_constant__ fo_task task) {
-    if constexpr (!FO_PLAIN) entry_thread(&plan, &task, blockIdx.x, threadIdx.x);
+    entry_thread(&plan, &task, blockIdx.x, threadIdx.x);
 }
+#endif
 
 }
 
@@ -52,7 +56,9 @@ fo_error FO_JOIN(fo_launch, FO_LAYOUT)(fo_grid grid, const fo_plan *plan, const 
         return launch(chunk_kernel<FO_RULE_##name, true>, grid, *plan, task->segment);
     FO_RULES(UPDATE)
     FO_MEASURES(MEASURE)
+#if !FO_NO_ELEMENT_STAGES
     if (task->kind == FO_SUM_ENTRIES) return launch(entry_kernel, grid, *plan, *task);
+#endif
     if (FO_BIT(task->kind) & FO_FACTORING_TASKS) return launch(factor_kernel, grid, *plan, *task);
     return launch(tensor_kernel, grid, *plan, *task,
                   short_table(task->upload.from, task->upload.bytes));

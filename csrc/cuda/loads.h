@@ -2,33 +2,33 @@
 #pragma once
 
 #include "core/factors.h"
-#include "cuda/compact.h"
+#include "cuda/int8.h"
 #include "cuda/packets.h"
 #include "cuda/sparse.h"
-
-#define FACTOR_BITS (FO_BIT(FO_ROW_FACTORS) | FO_BIT(FO_COLUMN_FACTORS))
 
 /* A copy, so that stores to the arrays do not force it to be read again. Factors have their own
  * loads, and so do not count as strided. */
 FO_INLINE fo_tensor local_tensor(const fo_plan *plan, int32_t which) {
     fo_tensor tensor = plan->tensors[which];
-    if (tensor.data[FO_ROW_MEANS]) tensor.strided &= ~FACTOR_BITS;
+    tensor.strided &= ~factor_arrays(&tensor);
     return tensor;
 }
 
 FO_INLINE bool has_factors(fo_pass pass, const fo_tensor *tensor) {
-    return pass.rule == FO_RULE_adafactor && tensor->data[FO_ROW_MEANS];
+    return rule_has(pass.rule, FO_ROW_STATE) && tensor->form == FO_MATRICES;
 }
 
 FO_INLINE bool loads_array(fo_pass pass, const coefficients *c, const fo_tensor *tensor,
                            int array) {
-    return pass_reads(pass, c, array) &&
-           !((FO_BIT(array) & FACTOR_BITS) && has_factors(pass, tensor));
+    const bool is_factor = array == FO_ROW_FACTORS ||
+                           (array == FO_COLUMN_FACTORS && rule_has(pass.rule, FO_COLUMN_STATE));
+    return pass_reads(pass, c, array) && !(is_factor && has_factors(pass, tensor));
 }
 
 /* Whether every bundle lies in one row of the gradient, if that is sparse. */
 FO_INLINE bool rows_hold_bundles(const fo_plan *plan, const fo_tensor *tensor) {
-    return FO_PLAIN || !tensor->sparse || sparse_of(plan->sparse, tensor)->width % WIDTH == 0;
+    return FO_NO_ELEMENT_STAGES || !tensor->sparse ||
+           sparse_of(plan->sparse, tensor)->width % WIDTH == 0;
 }
 
 typedef struct {
@@ -36,27 +36,28 @@ typedef struct {
 } factors;
 
 /* `count` is a constant. */
-FO_INLINE factors load_factors(const fo_plan *plan, const fo_tensor *tensor, int64_t index,
-                               int count) {
+FO_INLINE factors load_factors(fo_pass pass, const fo_plan *plan, const fo_tensor *tensor,
+                               int64_t index, int count) {
     const fo_axis *axes = plan->axes + tensor->first_axis;
     const int64_t columns = axes[0].size, rows = axes[1].size, line = index / columns;
     const int64_t matrix = line < rows ? 0 : line / rows;
     const real *of_row = row_scratch(tensor) + line;
     const real *of_columns = column_scratch(tensor) + matrix * columns;
     FO_ASSUME_GLOBAL(of_row);
-    FO_ASSUME_GLOBAL(of_columns);
+    if (rule_has(pass.rule, FO_COLUMN_STATE)) FO_ASSUME_GLOBAL(of_columns);
     int64_t column = index - line * columns, row = line - matrix * rows;
+    const bool by_column = rule_has(pass.rule, FO_COLUMN_STATE);
     factors found = {{0}};
     if (column + count <= columns) {
         FO_EACH (i, count) {
             found.row[i] = *of_row;
-            found.column[i] = of_columns[column + i];
+            if (by_column) found.column[i] = of_columns[column + i];
         }
         return found;
     }
     FO_EACH (i, count) {
         found.row[i] = *of_row;
-        found.column[i] = of_columns[column];
+        if (by_column) found.column[i] = of_columns[column];
         if (++column < columns) continue;
         column = 0;
         of_row++;
@@ -67,10 +68,11 @@ FO_INLINE factors load_factors(const fo_plan *plan, const fo_tensor *tensor, int
     return found;
 }
 
-FO_INLINE void place_factors(const factors *found, vec (*values)[FO_ARRAYS], int count) {
+FO_INLINE void place_factors(fo_pass pass, const factors *found, vec (*values)[FO_ARRAYS],
+                             int count) {
     FO_EACH (i, count) {
         values[i][FO_ROW_FACTORS] = found->row[i];
-        values[i][FO_COLUMN_FACTORS] = found->column[i];
+        if (rule_has(pass.rule, FO_COLUMN_STATE)) values[i][FO_COLUMN_FACTORS] = found->column[i];
     }
 }
 
@@ -82,7 +84,7 @@ FO_INLINE void load_bundles(fo_pass pass, const coefficients *c, const fo_tensor
         const bundle zeros = {{{{0}}}};
         stored[array] = zeros;
         if (!loads_array(pass, c, tensor, array)) continue;
-        if (is_compact(pass, tensor, array))
+        if (is_blocked(pass, tensor, array))
             stored[array].packet[0] = load_block(tensor->data[array], at.index);
         else stored[array] = load_bundle(tensor, array, array == FO_GRAD ? at.grad : at.index);
     }
@@ -92,14 +94,14 @@ FO_INLINE void prefetch_bundles(fo_pass pass, const coefficients *c, const fo_te
                                 int64_t index) {
     FO_EACH (array, FO_ARRAYS)
         if (loads_array(pass, c, tensor, array))
-            prefetch(is_compact(pass, tensor, array) ? (char *)codes_at(tensor->data[array], index)
+            prefetch(is_blocked(pass, tensor, array) ? (char *)codes_at(tensor->data[array], index)
                                                      : address_of(tensor, array, index));
 }
 
 FO_INLINE void unpack_bundles(fo_pass pass, const fo_tensor *tensor, bundle *stored,
                               vec (*values)[FO_ARRAYS]) {
     FO_EACH (array, FO_ARRAYS) {
-        if (is_compact(pass, tensor, array))
+        if (is_blocked(pass, tensor, array))
             stored[array].packet[0] = expand_block(stored[array].packet[0]);
         unpack(&stored[array], format_of(tensor->format, array), values, array);
     }
@@ -125,7 +127,7 @@ FO_INLINE void find_offsets(const fo_plan *plan, const fo_tensor *tensor, place 
 FO_INLINE void load_elements(fo_pass pass, const coefficients *c, const fo_tensor *tensor,
                              const int64_t *offsets, vec *values) {
     FO_EACH (array, FO_ARRAYS)
-        values[array] = loads_array(pass, c, tensor, array) && !is_compact(pass, tensor, array)
+        values[array] = loads_array(pass, c, tensor, array) && !is_blocked(pass, tensor, array)
                             ? load_element(tensor->data[array], format_of(tensor->format, array),
                                            offsets[array])
                             : 0;

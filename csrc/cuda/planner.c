@@ -54,4 +54,8 @@ static fo_error run(const fo_runtime *runtime, const fo_plan *plan, const fo_tas
     return (sum ? fo_launch_sum : launchers[task.segment.layout])(grid, plan, &task);
 }
 
-const fo_backend fo_cuda_backend = {.chunk_size = chunk_size, .uploads = true, .run = run};
+const fo_backend fo_cuda_backend = {.chunk_size = chunk_size,
+                                    .has_own_memory = true,
+                                    .sums_entries_first = true,
+                                    .decodes_in_kernel = true,
+                                    .run = run};

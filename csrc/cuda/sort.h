@@ -1,7 +1,7 @@
 /* Sorts a sparse gradient's entries by row, in half the launches that ATen's ops need for it. */
 #pragma once
 
-#include "fused_optim/fused_optim.h"
+#include "fused_optim/job.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -17,21 +17,21 @@ FO_INLINE int64_t next_entry_from(const fo_sparse *sparse, int64_t row, int64_t 
 
 /* Entries are added in the order given. A popular row has thousands, so they load in batches.
  * `format` is a constant. */
-FO_INLINE vec sum_column(int format, const fo_sparse *sparse, const void *values, int64_t entry,
-                         int64_t end, int64_t column) {
+FO_INLINE void sum_column(int format, const fo_sparse *sparse, int64_t entry, int64_t end,
+                          int64_t column, real *total) {
     enum { BATCH = FO_DOUBLE ? 16 : 32 };
     vec sum = 0;
     FO_NO_UNROLL
     for (; entry + BATCH <= end; entry += BATCH) {
         vec parts[BATCH];
         FO_EACH (i, BATCH)
-            parts[i] =
-                load_element(values, format, sparse->order[entry + i] * sparse->width + column);
+            parts[i] = load_element(sparse->values, format,
+                                    sparse->order[entry + i] * sparse->width + column);
         FO_EACH (i, BATCH) sum += parts[i];
     }
     for (; entry < end; entry++)
-        sum += load_element(values, format, sparse->order[entry] * sparse->width + column);
-    return sum;
+        sum += load_element(sparse->values, format, sparse->order[entry] * sparse->width + column);
+    *total = sum;
 }
 
 /* FO_SUM_ENTRIES: a thread takes one column of one entry. */
@@ -40,10 +40,8 @@ FO_INLINE void entry_thread(const fo_plan *plan, const fo_task *task, int64_t bl
     const int64_t item = block * FO_BLOCK_THREADS + thread, entry = item / sparse.width;
     if (entry >= sparse.count || repeats_row(&sparse, entry)) return;
     const int64_t end = next_entry_from(&sparse, sparse.rows[entry] + 1, entry + 1);
-    real sum;
-    WITH_CONSTANT_FORMAT(FO_DOUBLE ? FO_F64 : sparse.format, sum = sum_column, &sparse,
-                         sparse.values, entry, end, item - entry * sparse.width);
-    ((real *)sparse.sums)[item] = sum;
+    WITH_CONSTANT_FORMAT(FO_DOUBLE ? FO_F64 : sparse.format, sum_column, &sparse, entry, end,
+                         item - entry * sparse.width, (real *)sparse.sums + item);
 }
 
 /* Where a thread's elements are. */
@@ -58,7 +56,7 @@ typedef struct {
 FO_INLINE bool locate(fo_pass pass, coefficients *c, const fo_plan *plan, const fo_tensor *tensor,
                       int64_t position, place *at) {
     at->index = at->grad = position;
-    if (FO_PLAIN || !tensor->sparse) return true;
+    if (FO_NO_ELEMENT_STAGES || !tensor->sparse) return true;
     const fo_sparse *sparse = sparse_of(plan->sparse, tensor);
     const int64_t row = position / sparse->width;
     if (covers_only_rows(tensor, sparse)) { /* `row` counts entries */

@@ -11,17 +11,17 @@ FO_INLINE void run_bundles(fo_pass pass, const coefficients *c, const fo_plan *p
     bundle stored[FO_ARRAYS];
     load_bundles(pass, c, tensor, at, stored);
     factors found = {{0}};
-    if (has_factors(pass, tensor)) found = load_factors(plan, tensor, at.index, WIDTH);
+    if (has_factors(pass, tensor)) found = load_factors(pass, plan, tensor, at.index, WIDTH);
     if (next >= 0) prefetch_bundles(pass, c, tensor, next);
     vec values[WIDTH][FO_ARRAYS];
     unpack_bundles(pass, tensor, stored, values);
-    if (has_factors(pass, tensor)) place_factors(&found, values, WIDTH);
+    if (has_factors(pass, tensor)) place_factors(pass, &found, values, WIDTH);
     run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), values, WIDTH, sums);
     FO_EACH (array, FO_ARRAYS) {
         if (!pass_writes(pass, c, array)) continue;
         const bundle packed =
             pack(format_of(tensor->format, array), pass.rule, c, at.index, values, array);
-        if (is_compact(pass, tensor, array))
+        if (is_blocked(pass, tensor, array))
             store_block(c, array, tensor->data[array], at.index, packed.packet[0]);
         else store_bundle(tensor, array, at.index, &packed);
     }
@@ -43,18 +43,18 @@ FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *p
     find_offsets(plan, tensor, at, offsets);
     load_elements(pass, c, tensor, offsets, values);
     if (has_factors(pass, tensor)) {
-        const factors found = load_factors(plan, tensor, at.index, 1);
-        place_factors(&found, &values, 1);
+        const factors found = load_factors(pass, plan, tensor, at.index, 1);
+        place_factors(pass, &found, &values, 1);
     }
 #if !FO_DOUBLE
     FO_EACH (array, FO_ARRAYS)
-        if (is_compact(pass, tensor, array))
+        if (is_blocked(pass, tensor, array))
             values[array] = vec_from_bf16((vec_halves)blocks[array].word[0]);
 #endif
     run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), &values, 1, sums);
     FO_EACH (array, FO_ARRAYS) {
 #if !FO_DOUBLE
-        if (is_compact(pass, tensor, array)) {
+        if (is_blocked(pass, tensor, array)) {
             blocks[array] =
                 shifted_in(blocks[array], encode_array(pass.rule, c, array, FO_BF16, values[array],
                                                        noise_phase(at.index)));
@@ -75,15 +75,15 @@ FO_INLINE void run_elements(fo_pass pass, const coefficients *c, const fo_plan *
     const int64_t first = at.index;
     fo_packet blocks[FO_ARRAYS] = {{{0}}};
     FO_EACH (array, FO_ARRAYS)
-        if (is_compact(pass, tensor, array) && pass_reads(pass, c, array))
+        if (is_blocked(pass, tensor, array) && pass_reads(pass, c, array))
             blocks[array] = expand_block(load_block(tensor->data[array], first));
     FO_NO_UNROLL
     for (int i = 0; i < count; i++, at.index++, at.grad++)
         run_element(pass, c, plan, tensor, at, blocks, sums);
     FO_EACH (array, FO_ARRAYS) {
-        if (!is_compact(pass, tensor, array) || !pass_writes(pass, c, array)) continue;
+        if (!is_blocked(pass, tensor, array) || !pass_writes(pass, c, array)) continue;
         FO_NO_UNROLL
-        for (int i = count; i < FO_COMPACT_BLOCK; i++) blocks[array] = shifted_in(blocks[array], 0);
+        for (int i = count; i < FO_INT8_BLOCK; i++) blocks[array] = shifted_in(blocks[array], 0);
         store_block(c, array, tensor->data[array], first, blocks[array]);
     }
 }
@@ -113,7 +113,7 @@ FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segme
             run_bundles(pass, &c, plan, &tensor, at, looks_ahead ? begin + next : -1, &sums);
     }
     /* Sums take the same elements on the same threads whether they come in packets or not. */
-    const int32_t run = (pass.measuring && bundles) || tensor.compact ? WIDTH : 1;
+    const int32_t run = (pass.measuring && bundles) || tensor.blocked ? WIDTH : 1;
     const int32_t turn = FO_BLOCK_THREADS * run;
     at.entry = 0;
     FO_NO_UNROLL

@@ -6,7 +6,7 @@
 
 FO_OPTIONS(adadelta, rho, eps);
 FO_STATES(adadelta, square_avg, acc_delta);
-FO_RULE(adadelta, .zero_grad = FO_ZERO_KEEPS_PARAM);
+FO_RULE(adadelta, FO_DIVISOR(adadelta, square_avg), .zero_grad = FO_ZERO_KEEPS_PARAM);
 
 typedef struct {
     fo_decay decay;
@@ -16,7 +16,6 @@ typedef struct {
 FO_INLINE void adadelta_prepare(adadelta_coefficients *c, const adadelta_options *o,
                                 fo_progress *at) {
     c->decay = decay_by(o->rho);
-    at->divisors = FO_STATE_BIT(adadelta, square_avg);
     c->lr = at->lr;
     c->eps = o->eps;
 }

@@ -1,5 +1,5 @@
 /* Adafactor (Shazeer and Stern, 2018), in torch's form: a matrix keeps only the means of its
- * squared gradients over rows and over columns. core/factors.h keeps those. */
+ * squared gradients over rows and over columns. */
 #pragma once
 
 #include "rules/rule.h"
@@ -8,8 +8,14 @@
  * after the parameter has been measured. Keras has no `eps1` as a floor, and adds
  * `eps_in_square` to every squared gradient. */
 FO_OPTIONS(adafactor, beta2_decay, eps1, eps2, d, decay, eps_in_square);
-FO_STATES(adafactor, variance, row_var, col_var);
-FO_RULE(adafactor, .factored = true, .zero_grad = FO_ZERO_KEEPS_PARAM, .zero_grad_unless = "decay");
+FO_STATES(adafactor, row_var, col_var, variance);
+FO_RULE(adafactor, FO_ROW_STATE | FO_COLUMN_STATE,
+        FO_ABOUT(adafactor, row_var) = {.only_for = FO_MATRICES_OR_MORE,
+                                        .least_precision = FO_16_BITS},
+        FO_ABOUT(adafactor, col_var) = {.only_for = FO_MATRICES_OR_MORE,
+                                        .least_precision = FO_16_BITS},
+        FO_ABOUT(adafactor, variance) = {.only_for = FO_VECTORS, .least_precision = FO_16_BITS},
+        .zero_grad = FO_ZERO_KEEPS_PARAM, .zero_grad_unless = FO_OPTION(adafactor, decay));
 
 typedef struct {
     fo_decay decay;
@@ -36,6 +42,12 @@ FO_INLINE vec adafactor_average(const adafactor_coefficients *c, vec average, ve
 FO_INLINE vec adafactor_column_factor(const adafactor_coefficients *c, vec column,
                                       vec mean_of_rows) {
     return column / vec_at_least(mean_of_rows, c->eps);
+}
+
+FO_INLINE vec adafactor_advance_line(const adafactor_coefficients *c, fo_line *line) {
+    line->state = adafactor_average(c, line->state, line->mean_square);
+    return line->is_column ? adafactor_column_factor(c, line->state, line->mean_of_rows)
+                           : line->state;
 }
 
 FO_INLINE vec adafactor_direction(const adafactor_coefficients *c, vec grad, adafactor_state *s) {

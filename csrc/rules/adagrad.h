@@ -5,7 +5,9 @@
 
 FO_OPTIONS(adagrad, lr_decay, eps, eps_inside_sqrt);
 FO_STATES(adagrad, sum);
-FO_RULE(adagrad, .zero_grad = FO_ZERO_KEEPS_ALL);
+FO_RULE(adagrad, FO_DIVISOR(adagrad, sum),
+        FO_ABOUT(adagrad, sum).start_key = "initial_accumulator_value",
+        .zero_grad = FO_ZERO_KEEPS_ALL);
 
 typedef struct {
     real lr, eps_inside, eps_outside;
@@ -13,7 +15,6 @@ typedef struct {
 
 FO_INLINE void adagrad_prepare(adagrad_coefficients *c, const adagrad_options *o, fo_progress *at) {
     c->lr = at->lr / (1 + (at->step - 1) * o->lr_decay);
-    at->divisors = FO_STATE_BIT(adagrad, sum);
     c->eps_inside = o->eps_inside_sqrt != 0 ? o->eps : 0;
     c->eps_outside = o->eps_inside_sqrt != 0 ? 0 : o->eps;
 }

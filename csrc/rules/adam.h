@@ -6,7 +6,8 @@
 /* `eps_before_correction` adds eps to the uncorrected root, as Keras and SparseAdam do. */
 FO_OPTIONS(adam, beta1, beta2, eps, amsgrad, eps_before_correction, no_bias_correction);
 FO_STATES(adam, exp_avg, exp_avg_sq, max_exp_avg_sq);
-FO_RULE(adam, .optional = {{"max_exp_avg_sq", "amsgrad"}});
+FO_RULE(adam, FO_DIVISOR(adam, exp_avg_sq) | FO_DIVISOR(adam, max_exp_avg_sq),
+        FO_ABOUT(adam, max_exp_avg_sq).only_with = FO_OPTION(adam, amsgrad));
 
 typedef struct {
     fo_decay first, second;
@@ -17,7 +18,6 @@ typedef struct {
 FO_INLINE void adam_prepare(adam_coefficients *c, const adam_options *o, fo_progress *at) {
     c->first = decay_by(o->beta1);
     c->second = decay_by(o->beta2);
-    at->divisors = FO_STATE_BIT(adam, exp_avg_sq) | FO_STATE_BIT(adam, max_exp_avg_sq);
     const bool corrects = o->no_bias_correction == 0;
     const double root_correction = corrects ? 1 / sqrt(bias_correction(o->beta2, at->step)) : 1;
     c->step_size = at->lr / (corrects ? bias_correction(o->beta1, at->step) : 1);

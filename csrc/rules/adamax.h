@@ -5,7 +5,7 @@
 
 FO_OPTIONS(adamax, beta1, beta2, eps, eps_outside_max);
 FO_STATES(adamax, exp_avg, exp_inf);
-FO_RULE(adamax, );
+FO_RULE(adamax, FO_DIVISOR(adamax, exp_inf));
 
 typedef struct {
     fo_decay first;
@@ -15,7 +15,6 @@ typedef struct {
 FO_INLINE void adamax_prepare(adamax_coefficients *c, const adamax_options *o, fo_progress *at) {
     c->first = decay_by(o->beta1);
     c->beta2 = o->beta2;
-    at->divisors = FO_STATE_BIT(adamax, exp_inf);
     c->step_size = at->lr / bias_correction(o->beta1, at->step);
     c->eps_inside = o->eps_outside_max != 0 ? 0 : o->eps;
     c->eps_outside = o->eps_outside_max != 0 ? o->eps : 0;

@@ -5,7 +5,8 @@
 
 FO_OPTIONS(asgd, lambd, alpha, t0);
 FO_STATES(asgd, ax);
-FO_RULE(asgd, .scalars = "eta, mu");
+FO_RULE(asgd, 0, FO_ABOUT(asgd, ax).least_precision = FO_AS_THE_WEIGHTS, .scalars = {"eta", "mu"},
+        .operand[FO_SCALAR].start_key = "lr", .operand[FO_SCALAR + 1].start = 1);
 
 typedef struct {
     real eta, shrink, mu;

@@ -5,7 +5,9 @@
 
 FO_OPTIONS(ftrl, lr_power, l1, l2, l2_shrinkage, beta);
 FO_STATES(ftrl, accumulator, linear);
-FO_RULE(ftrl, );
+FO_RULE(ftrl, FO_DIVISOR(ftrl, accumulator),
+        FO_ABOUT(ftrl, accumulator).start_key = "initial_accumulator_value",
+        FO_ABOUT(ftrl, linear).least_precision = FO_AS_THE_WEIGHTS);
 
 typedef struct {
     real inverse_lr, exponent, l1, ridge, shrinkage;
@@ -15,7 +17,6 @@ FO_INLINE void ftrl_prepare(ftrl_coefficients *c, const ftrl_options *o, fo_prog
     c->inverse_lr = at->lr == 0 ? 0 : 1 / at->lr;
     c->exponent = -o->lr_power;
     c->l1 = o->l1;
-    at->divisors = FO_STATE_BIT(ftrl, accumulator);
     c->ridge = 2 * o->l2 + (at->lr == 0 ? 0 : o->beta / at->lr);
     c->shrinkage = 2 * o->l2_shrinkage;
 }

@@ -5,7 +5,7 @@
 
 FO_OPTIONS(l2norm, unused);
 FO_NO_STATES(l2norm);
-FO_RULE(l2norm, .scalars = "norm", .zero_grad = FO_ZERO_KEEPS_ALL, .keeps_params = true);
+FO_RULE(l2norm, FO_KEEPS_PARAMS, .scalars = {"norm"}, .zero_grad = FO_ZERO_KEEPS_ALL);
 
 typedef struct {
     real unused;

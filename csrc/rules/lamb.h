@@ -7,7 +7,7 @@
 FO_OPTIONS(lamb, beta1, beta2, eps, decay, bias_correction, grad_averaging, adam_w_mode,
            use_nvlamb);
 FO_STATES(lamb, exp_avg, exp_avg_sq);
-FO_RULE(lamb, );
+FO_RULE(lamb, FO_ADVANCES_EARLY | FO_DIVISOR(lamb, exp_avg_sq));
 
 typedef struct {
     fo_decay first, second;
@@ -19,7 +19,6 @@ FO_INLINE void lamb_prepare(lamb_coefficients *c, const lamb_options *o, fo_prog
     c->first = decay_by(o->beta1);
     if (o->grad_averaging == 0) c->first.gain = 1;
     c->second = decay_by(o->beta2);
-    at->divisors = FO_STATE_BIT(lamb, exp_avg_sq);
     c->first_correction = corrects ? 1 / bias_correction(o->beta1, at->step) : 1;
     c->root_correction = corrects ? 1 / sqrt(bias_correction(o->beta2, at->step)) : 1;
     c->eps = o->eps;

@@ -5,7 +5,7 @@
 
 FO_OPTIONS(lion, beta1, beta2);
 FO_STATES(lion, exp_avg);
-FO_RULE(lion, );
+FO_RULE(lion, 0);
 
 typedef struct {
     fo_decay blend, momentum;

@@ -1,7 +1,7 @@
 /* The one list of rules. Descriptors, kernels and dispatch on every back end come from it. */
 #pragma once
 
-#include "fused_optim/fused_optim.h"
+#include "fused_optim/job.h"
 #include "lanes/compiler.h"
 
 // clang-format off
@@ -28,12 +28,16 @@
     X(adafactor) \
     X(l2norm)
 
-#define FO_PROPOSING_RULES(X) \
+#define FO_EXTERNAL_RULES(X) \
     X(muon)
 
-#define FO_RULES(X) FO_ELEMENTWISE_RULES(X) FO_MEASURING_RULES(X) FO_PROPOSING_RULES(X)
+/* Those of the above that have FO_ROW_STATE. */
+#define FO_LINE_RULES(X) \
+    X(adafactor)
+
+#define FO_RULES(X) FO_ELEMENTWISE_RULES(X) FO_MEASURING_RULES(X) FO_EXTERNAL_RULES(X)
 /* All that have a pass before the update. The gradients' norm is taken as if for one more rule. */
-#define FO_MEASURES(X) FO_MEASURING_RULES(X) FO_PROPOSING_RULES(X) X(norm)
+#define FO_MEASURES(X) FO_MEASURING_RULES(X) FO_EXTERNAL_RULES(X) X(norm)
 // clang-format on
 
 #define X(rule) FO_RULE_##rule,
@@ -42,13 +46,13 @@ enum { FO_RULES(X) FO_RULE_COUNT, FO_RULE_norm = FO_RULE_COUNT };
 
 #define ELEMENTWISE(rule) rule##_kind = FO_ELEMENTWISE,
 #define MEASURING(rule) rule##_kind = FO_MEASURING,
-#define PROPOSING(rule) rule##_kind = FO_PROPOSING,
+#define EXTERNAL(rule) rule##_kind = FO_EXTERNAL_DIRECTION,
 enum {
-    FO_ELEMENTWISE_RULES(ELEMENTWISE) FO_MEASURING_RULES(MEASURING) FO_PROPOSING_RULES(PROPOSING)
+    FO_ELEMENTWISE_RULES(ELEMENTWISE) FO_MEASURING_RULES(MEASURING) FO_EXTERNAL_RULES(EXTERNAL)
 };
 #undef ELEMENTWISE
 #undef MEASURING
-#undef PROPOSING
+#undef EXTERNAL
 
 #include "rules/adadelta.h"
 #include "rules/adafactor.h"
@@ -70,3 +74,7 @@ enum {
 #include "rules/scale.h"
 #include "rules/sgd.h"
 #include "rules/sparse_adam.h"
+
+#define X(rule) +!!(rule##_traits & FO_ROW_STATE) // NOLINT(bugprone-macro-parentheses)
+static_assert(FO_RULES(X) == FO_LINE_RULES(X), "a rule with FO_ROW_STATE belongs in FO_LINE_RULES");
+#undef X

@@ -8,7 +8,9 @@
 /* The options from `a` on are the caller's, who also sets `lr_scale` from each matrix's shape. */
 FO_OPTIONS(muon, momentum, nesterov, a, b, c, eps, ns_steps, adjust_lr, lr_scale);
 FO_STATES(muon, momentum_buffer, direction);
-FO_RULE(muon, );
+FO_RULE(muon, 0,
+        /* The iteration would magnify the noise of int8. */
+        FO_ABOUT(muon, momentum_buffer).least_precision = FO_16_BITS);
 
 typedef struct {
     fo_decay decay;

@@ -5,7 +5,8 @@
 
 FO_OPTIONS(nadam, beta1, beta2, eps, momentum_decay);
 FO_STATES(nadam, exp_avg, exp_avg_sq);
-FO_RULE(nadam, .scalars = "mu_product");
+FO_RULE(nadam, FO_DIVISOR(nadam, exp_avg_sq), .scalars = {"mu_product"},
+        .operand[FO_SCALAR].start = 1);
 
 typedef struct {
     fo_decay first, second;
@@ -21,7 +22,6 @@ FO_INLINE void nadam_prepare(nadam_coefficients *c, const nadam_options *o, fo_p
     const double product = at->scalar[0] = as_stored(at, at->scalar[0] * as_stored(at, mu));
     c->first = decay_by(o->beta1);
     c->second = decay_by(o->beta2);
-    at->divisors = FO_STATE_BIT(nadam, exp_avg_sq);
     c->grad_weight = at->lr * (1 - mu) / (1 - product);
     c->momentum_weight = at->lr * mu_next / (1 - product * mu_next);
     c->root_correction = 1 / sqrt(bias_correction(o->beta2, at->step));

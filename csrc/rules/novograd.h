@@ -7,7 +7,8 @@
 FO_OPTIONS(novograd, beta1, beta2, eps, decay, bias_correction, grad_averaging, reg_inside_moment,
            norm_type, init_zero);
 FO_STATES(novograd, exp_avg);
-FO_RULE(novograd, .scalars = "exp_avg_norm");
+FO_RULE(novograd, 0, .scalars = {"exp_avg_norm"},
+        .operand[FO_SCALAR].least_precision = FO_AS_THE_WEIGHTS);
 
 typedef struct {
     fo_decay first;

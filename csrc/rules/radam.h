@@ -5,7 +5,7 @@
 
 FO_OPTIONS(radam, beta1, beta2, eps);
 FO_STATES(radam, exp_avg, exp_avg_sq);
-FO_RULE(radam, );
+FO_RULE(radam, FO_DIVISOR(radam, exp_avg_sq));
 
 typedef struct {
     fo_decay first, second;
@@ -20,7 +20,6 @@ FO_INLINE void radam_prepare(radam_coefficients *c, const radam_options *o, fo_p
     const double rectifier = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho);
     c->first = decay_by(o->beta1);
     c->second = decay_by(o->beta2);
-    at->divisors = FO_STATE_BIT(radam, exp_avg_sq);
     c->adaptive = rho > 5;
     c->step_size = at->lr / bias_correction(o->beta1, at->step) *
                    (c->adaptive ? sqrt(rectifier * correction) : 1);

@@ -6,7 +6,7 @@
 
 FO_OPTIONS(recode, into_state);
 FO_STATES(recode, stored);
-FO_RULE(recode, );
+FO_RULE(recode, FO_DIVISOR(recode, stored));
 
 typedef struct {
     bool into_state;
@@ -14,7 +14,6 @@ typedef struct {
 
 FO_INLINE void recode_prepare(recode_coefficients *c, const recode_options *o, fo_progress *at) {
     c->into_state = o->into_state != 0;
-    at->divisors = FO_STATE_BIT(recode, stored);
 }
 
 FO_INLINE void recode_update(const recode_coefficients *c, vec *param, vec grad, recode_state *s) {

@@ -5,8 +5,13 @@
 
 FO_OPTIONS(rmsprop, alpha, eps, momentum, centered, eps_inside_sqrt, lr_in_buffer);
 FO_STATES(rmsprop, square_avg, momentum_buffer, grad_avg);
-FO_RULE(rmsprop, .optional = {{"momentum_buffer", "momentum"}, {"grad_avg", "centered"}},
-        .zero_grad = FO_ZERO_KEEPS_PARAM, .zero_grad_unless = "momentum");
+FO_RULE(rmsprop, FO_DIVISOR(rmsprop, square_avg),
+        FO_ABOUT(rmsprop, momentum_buffer).only_with = FO_OPTION(rmsprop, momentum),
+        FO_ABOUT(rmsprop, grad_avg).only_with = FO_OPTION(rmsprop, centered),
+        /* Centering takes the difference of two nearly equal numbers: noise, in 16 bits. */
+        FO_ABOUT(rmsprop, grad_avg).wide_with = FO_OPTION(rmsprop, centered),
+        FO_ABOUT(rmsprop, square_avg).wide_with = FO_OPTION(rmsprop, centered),
+        .zero_grad = FO_ZERO_KEEPS_PARAM, .zero_grad_unless = FO_OPTION(rmsprop, momentum));
 
 typedef struct {
     fo_decay decay;
@@ -16,7 +21,6 @@ typedef struct {
 
 FO_INLINE void rmsprop_prepare(rmsprop_coefficients *c, const rmsprop_options *o, fo_progress *at) {
     c->decay = decay_by(o->alpha);
-    at->divisors = FO_STATE_BIT(rmsprop, square_avg);
     const bool velocity = o->lr_in_buffer != 0 && o->momentum != 0;
     c->lr = velocity ? 1 : at->lr;
     c->buffer_gain = velocity ? at->lr : 1;

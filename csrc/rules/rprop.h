@@ -7,7 +7,9 @@
  * older than that update, if calls before it were skipped or only accumulated. */
 FO_OPTIONS(rprop, eta_minus, eta_plus, step_size_min, step_size_max, starts_at_lr);
 FO_STATES(rprop, prev, step_size);
-FO_RULE(rprop, .zero_grad = FO_ZERO_KEEPS_PARAM);
+FO_RULE(rprop, 0, .zero_grad = FO_ZERO_KEEPS_PARAM,
+        /* Neighbours differ by more than the range of a block of int8. */
+        FO_ABOUT(rprop, step_size) = {.least_precision = FO_16_BITS, .start_key = "lr"});
 
 typedef struct {
     real shrink, grow, smallest, largest, lr;

@@ -1,29 +1,31 @@
 /* What a rule is made of. A rule `name` declares
  *
- *     FO_OPTIONS(name, ...)    its hyperparameters, beyond the common ones    -> name_options
- *     FO_STATES(name, ...)     its arrays, under torch's state keys           -> name_state
- *     FO_RULE(name, ...)       the other fields of its fo_rule
- *     name_coefficients        what its update needs
- *     name_prepare             options and progress -> coefficients, in double, once per tensor
- *     name_update              the maths for one `vec` of elements
+ *     FO_OPTIONS(name, ...)       its hyperparameters, beyond the common ones    -> name_options
+ *     FO_STATES(name, ...)        its arrays, under torch's state keys           -> name_state
+ *     FO_RULE(name, traits, ...)  its traits, then the other fields of its fo_rule
+ *     name_coefficients           what its update needs
+ *     name_prepare                options and progress -> coefficients, in double, once per tensor
+ *     name_update                 the maths for one `vec` of elements
  *
  * Negation for `maximize` and both kinds of weight decay are applied before name_update.
- * A rule that needs sums over a whole tensor also declares
+ * A rule that needs sums over a whole tensor, or over all of them, also declares
  *
- *     name_measure             adds one `vec` of elements to the sums; the state that it leaves is
- *                              dropped, unless `state_is_advanced`
- *     name_conclude            the finished sums -> coefficients, once per tensor
+ *     name_measure                adds one `vec` of elements to the sums; the state that it leaves
+ *                                 is dropped, unless `state_is_advanced`
+ *     name_conclude               the finished sums -> coefficients, once per tensor
+ *
+ * one with FO_ROW_STATE declares
+ *
+ *     name_advance_line           advances the state of a row or column, and gives the value that
+ *                                 name_update sees in its place
  *
  * and one that hands a whole tensor to its caller between two passes declares
  *
- *     name_propose             fills its last state, and changes nothing else */
+ *     name_propose                fills its last state, and changes nothing else */
 #pragma once
 
-#include "fused_optim/fused_optim.h"
+#include "fused_optim/job.h"
 #include "rules/sums.h"
-
-/* How a factored rule keeps a tensor's second moment. */
-typedef enum { FO_VECTOR, FO_UNIT_MATRICES, FO_MATRICES } fo_form;
 
 /* Where one tensor stands in its training. */
 typedef struct {
@@ -32,7 +34,7 @@ typedef struct {
     double scalar[FO_MAX_SCALARS]; /* stored again after prepare and conclude */
     double param_epsilon;          /* of the parameter's format */
     double state_epsilon;  /* of the first state's format if that has 16 bits or fewer, else 0 */
-    unsigned divisors;     /* prepare sets a bit for each state that must never round to zero */
+    const fo_sums *totals; /* in conclude, with FO_SUMS_OVER_ALL: the sums of all tensors */
     double gradient_scale; /* what the stages multiply the gradient by */
     fo_form form;
     bool measures_only_grad; /* prepare may set this, if the first pass needs no other array */
@@ -41,7 +43,13 @@ typedef struct {
     bool state_is_advanced; /* in conclude: the update gets the new state, and no gradient */
 } fo_progress;
 
-#define FO_STATE_BIT(rule, state) FO_BIT(offsetof(rule##_state, state) / sizeof(vec))
+/* One row or column of a matrix. */
+typedef struct {
+    bool is_column;
+    vec state;
+    vec mean_square;  /* of its gradients */
+    vec mean_of_rows; /* for a column: of what name_advance_line gave for the rows */
+} fo_line;
 
 /* Torch computes with its scalars as they are stored, usually in fp32. */
 FO_INLINE double as_stored(const fo_progress *at, double value) {
@@ -68,6 +76,7 @@ FO_INLINE vec decayed_square(fo_decay decay, vec average, vec sample) {
     return decay.keep * average + decay.gain * sample * sample;
 }
 
+/* Besides its struct, each of these leaves its names as strings, for the descriptor. */
 #define FO_OPTIONS(rule, ...)                  \
     FO_NAMES(rule##_option_names, __VA_ARGS__) \
     typedef struct {                           \
@@ -88,17 +97,38 @@ FO_INLINE vec decayed_square(fo_decay decay, vec average, vec sample) {
     } rule##_state;                \
     enum { rule##_state_count = 0 }
 
-/* Descriptors are compiled in one place only. */
+/* For FO_RULE: an option's number, a state's operand, the trait that the update divides by a state
+ * (which then never rounds to zero), and a state's fo_state_traits. */
+#define FO_OPTION(rule, name) (FO_COMMON_OPTIONS + offsetof(rule##_options, name) / sizeof(double))
+#define FO_OPERAND(rule, state) (FO_STATE + offsetof(rule##_state, state) / sizeof(vec))
+#define FO_DIVISOR(rule, state) FO_BIT(FO_DIVISORS_SHIFT + FO_OPERAND(rule, state))
+#define FO_ABOUT(rule, state) .operand[FO_OPERAND(rule, state)]
+
+/* Every kernel knows the traits. The descriptors are compiled in one place only. */
+#define FO_TRAITS(rule, bits)                                                                   \
+    enum { rule##_traits = (bits) };                                                            \
+    static_assert(sizeof(rule##_options) <= sizeof(double[FO_MAX_OPTIONS - FO_COMMON_OPTIONS]), \
+                  #rule " has too many options");                                               \
+    static_assert(FO_STATE + rule##_state_count <=                                              \
+                      ((bits) & FO_ROW_STATE ? (int)FO_STORED_ROWS : (int)FO_ACCUMULATOR),      \
+                  #rule " has too many states");                                                \
+    static_assert(!((bits) & FO_COLUMN_STATE) || ((bits) & FO_ROW_STATE), "columns need rows"); \
+    static_assert(!((bits) & (FO_SUMS_OVER_ALL | FO_ADVANCES_EARLY)) ||                         \
+                      (int)rule##_kind == (int)FO_MEASURING,                                    \
+                  #rule " belongs in FO_MEASURING_RULES")
 #ifdef FO_DEFINE_DESCRIPTORS
-#define FO_NAMES(variable, ...) static const char variable[] = #__VA_ARGS__;
-#define FO_RULE(rule, ...)                                              \
+#define FO_QUOTED(a, b, c, d, e, f, g, h, i, j, k, ...) #a, #b, #c, #d, #e, #f, #g, #h, #i, #j, #k
+#define FO_NAMES(array, ...) \
+    static const char *const array[] = {FO_QUOTED(__VA_ARGS__, , , , , , , , , , , )};
+#define FO_RULE(rule, bits, ...)                                        \
+    FO_TRAITS(rule, bits);                                              \
     static const fo_rule rule##_rule = {.name = #rule,                  \
                                         .options = rule##_option_names, \
                                         .states = rule##_state_names,   \
                                         .kind = rule##_kind,            \
+                                        .traits = (bits),               \
                                         __VA_ARGS__}
 #else
-#define FO_NAMES(variable, ...)
-#define FO_RULE(rule, ...) \
-    static_assert(sizeof(rule##_state) <= FO_MAX_STATES * sizeof(vec), "too many states")
+#define FO_NAMES(array, ...)
+#define FO_RULE(rule, bits, ...) FO_TRAITS(rule, bits)
 #endif

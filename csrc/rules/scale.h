@@ -6,7 +6,7 @@
 
 FO_OPTIONS(scale, in_place);
 FO_NO_STATES(scale);
-FO_RULE(scale, );
+FO_RULE(scale, 0);
 
 typedef struct {
     real factor;

@@ -6,8 +6,9 @@
 /* With `lr_in_buffer` the buffer is a velocity, a sum of -lr * grad, as in Keras. */
 FO_OPTIONS(sgd, momentum, dampening, nesterov, lr_in_buffer);
 FO_STATES(sgd, momentum_buffer);
-FO_RULE(sgd, .optional = {{"momentum_buffer", "momentum"}, {"step", "momentum"}},
-        .zero_grad = FO_ZERO_KEEPS_ALL, .zero_grad_unless = "momentum");
+FO_RULE(sgd, FO_MAY_LACK_STATE, FO_ABOUT(sgd, momentum_buffer).only_with = FO_OPTION(sgd, momentum),
+        .operand[FO_STEP].only_with = FO_OPTION(sgd, momentum), .zero_grad = FO_ZERO_KEEPS_ALL,
+        .zero_grad_unless = FO_OPTION(sgd, momentum));
 
 typedef struct {
     real lr, momentum, grad_weight;

@@ -7,7 +7,8 @@
  * gradient is zero stands still too. */
 FO_OPTIONS(sparse_adam, beta1, beta2, eps, skips_zeros);
 FO_STATES(sparse_adam, exp_avg, exp_avg_sq);
-FO_RULE(sparse_adam, .zero_grad = FO_ZERO_KEEPS_ALL);
+FO_RULE(sparse_adam, FO_SKIPS_ABSENT_ROWS | FO_DIVISOR(sparse_adam, exp_avg_sq),
+        .zero_grad = FO_ZERO_KEEPS_ALL);
 
 typedef struct {
     adam_coefficients adam;

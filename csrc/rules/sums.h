@@ -1,17 +1,13 @@
 /* Sums over a tensor: in lanes for a short run of elements, then in double. */
 #pragma once
 
+#include "fused_optim/job.h"
 #include "lanes/lanes.h"
 
+/* fo_sums, for each lane. */
 typedef struct {
-    vec first, second;
-    vec huge; /* the part of `first` that was scaled down to keep it finite */
-    vec largest;
+    vec first, second, huge, largest;
 } vec_sums;
-
-typedef struct {
-    double first, second, huge, largest;
-} fo_sums;
 
 #define FO_HUGE_SCALE_F32 0x1p-80
 #define FO_HUGE_SCALE_F64 0x1p-600

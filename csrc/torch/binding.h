@@ -2,8 +2,8 @@
 // operand.
 #pragma once
 
+#include "torch/call.h"
 #include "torch/objects.h"
-#include "torch/step.h"
 
 namespace fused_optim {
 
@@ -14,25 +14,25 @@ struct Source {
     // Sets `value`, or returns the tensor that holds it.
     py::object read(py::handle group, double &value) const;
 
-    py::object key;
+    py::object key; // None for a constant
     Py_ssize_t item;
     std::optional<double> fallback; // for a key that is absent or None
     bool is_function;
 };
 
 struct Binding {
-    // Both dicts map names to (key, item or -1, fallback or None).
-    Binding(std::string_view rule, const py::dict &options, const py::dict &stages);
+    // The dict maps the names of options, stages and storage to (key, item or -1, fallback or
+    // None).
+    Binding(const std::string &rule, const py::dict &sources);
 
-    // Walks the optimizer's live param_groups and `state`, and calls the op. If the walk finds
-    // state that is missing, or parameters that only torch's code can step, it changes nothing and
-    // returns (missing, foreign): lists of (group, parameter, keys) and of (group, parameter).
-    // With `ready`, foreign parameters are passed over instead.
-    py::object step(py::handle optimizer, py::handle state, bool ready) const;
-
-    const Rule &rule;
-    std::vector<Source> options, stages;
+    int rule;
+    std::vector<Source> options, settings;
     std::array<py::object, FO_OPERANDS> keys;
 };
+
+// Steps holder.param_groups, each by its binding, or all by one. fused_optim._rule.step_groups says
+// what it returns, and fused_optim._rule.Helpers what it asks of `helpers`.
+py::object step_groups(py::handle helpers, py::handle bindings, py::handle holder, py::handle state,
+                       bool ready);
 
 } // namespace fused_optim

@@ -2,7 +2,7 @@
 #include <dlfcn.h>
 
 #include "torch/binding.h"
-#include "torch/devices.h"
+#include "torch/services.h"
 
 namespace fused_optim {
 
@@ -26,15 +26,8 @@ py::object Source::read(py::handle group, double &value) const {
         value = *fallback;
         return {};
     }
-    if (!PyFloat_Check(found.ptr()) && !PyLong_Check(found.ptr()) &&
-        THPVariable_Check(found.ptr())) {
-        const at::Tensor &tensor = THPVariable_Unpack(found.ptr());
-        if (!tensor.is_cpu() || tensor.numel() != 1 || tensor.is_complex() ||
-            tensor.key_set().has(c10::DispatchKey::Python))
-            return found;
-        value = tensor.item<double>();
-        return {};
-    }
+    if (!PyFloat_Check(found.ptr()) && !PyLong_Check(found.ptr()) && THPVariable_Check(found.ptr()))
+        return found;
     value = PyFloat_AsDouble(found.ptr());
     if (value == -1 && PyErr_Occurred()) {
         PyErr_Clear();
@@ -44,30 +37,39 @@ py::object Source::read(py::handle group, double &value) const {
     return {};
 }
 
-Binding::Binding(std::string_view rule_name, const py::dict &option_sources,
-                 const py::dict &stage_sources)
-    : rule(Rule::named(rule_name)) {
-    for (const std::string &name : rule.options) options.emplace_back(option_sources[name.c_str()]);
-    for (const char *name : stage_names) stages.emplace_back(stage_sources[name]);
+Binding::Binding(const std::string &name, const py::dict &sources) : rule(rule_named(name)) {
+    for (int i = 0; const char *option = fo_option_name(fo_rules[rule], i); i++)
+        options.emplace_back(sources[option]);
+    for (const fo_setting &setting : fo_settings) settings.emplace_back(sources[setting.name]);
     for (int operand = 0; operand < FO_OPERANDS; operand++)
-        keys[operand] = interned(rule.keys[operand]);
+        if (const char *key = fo_operand_key(fo_rules[rule], operand))
+            keys[operand] = interned(key);
 }
 
 namespace {
 
-py::dict describe_rule(std::string_view name) {
-    const Rule &rule = Rule::named(name);
-    const auto keys = [&](unsigned operands) {
-        std::vector<std::string> found;
-        for (int operand = FO_STATE; operand < FO_COUNTERS_END; operand++)
-            if ((operands & bit(operand)) && !rule.keys[operand].empty())
-                found.push_back(rule.keys[operand]);
-        return found;
-    };
-    const unsigned arrays = bit(FO_ARRAYS) - 1;
-    return py::dict(py::arg("options") = rule.options, py::arg("arrays") = keys(arrays),
-                    py::arg("counters") = keys(~arrays),
-                    py::arg("required") = keys(rule.operands(fo_group{})));
+// The fields of fused_optim._rule.Descriptor.
+py::tuple describe_rule(const std::string &name) {
+    const fo_rule *rule = fo_rules[rule_named(name)];
+    const auto option = [&](int number) { return number ? fo_option_name(rule, number) : nullptr; };
+    py::list options, states;
+    for (int i = 0; const char *each = fo_option_name(rule, i); i++) options.append(each);
+    for (int operand = 0; operand < FO_OPERANDS; operand++) {
+        const char *key = fo_operand_key(rule, operand);
+        const fo_state_traits traits = fo_operand_traits(rule, operand);
+        const bool of_stage = operand >= (operand < FO_ARRAYS ? FO_ACCUMULATOR : FO_WINDOW_CALLS);
+        const int mean_over = operand == FO_STATE && (rule->traits & FO_ROW_STATE)          ? -1
+                              : operand == FO_STATE + 1 && (rule->traits & FO_COLUMN_STATE) ? -2
+                                                                                            : 0;
+        if (key)
+            states.append(py::make_tuple(key, operand < FO_ARRAYS, of_stage, mean_over,
+                                         option(traits.only_with), int{traits.only_for},
+                                         int{traits.least_precision}, option(traits.wide_with),
+                                         traits.start, traits.start_key, traits.starts_as_param,
+                                         (rule->traits >> FO_DIVISORS_SHIFT & bit(operand)) != 0));
+    }
+    return py::make_tuple(options, states,
+                          rule->kind != FO_ELEMENTWISE || (rule->traits & FO_ROW_STATE));
 }
 
 std::vector<std::string> supported_isas() {
@@ -99,14 +101,16 @@ PYBIND11_MODULE(_C, module) {
     py::register_local_exception_translator(
         // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
         [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
-    py::class_<Binding>(module, "Binding")
-        .def(py::init<std::string_view, const py::dict &, const py::dict &>())
-        .def("step", &Binding::step);
+    py::register_exception<OverlapError>(module, "OverlapError", PyExc_RuntimeError);
+    py::class_<Binding>(module, "Binding").def(py::init<const std::string &, const py::dict &>());
+    module.def("step_groups", step_groups);
     module.def("describe_rule", describe_rule);
     module.def("supported_isas", supported_isas);
     module.def("select_isa", select_isa);
     module.def("load_cuda_on_host", load_cuda_on_host);
-    module.attr("stage_names") = std::vector<std::string>(stage_names.begin(), stage_names.end());
+    py::dict settings;
+    for (const fo_setting &setting : fo_settings) settings[setting.name] = setting.off;
+    module.attr("settings") = settings;
     module.attr("torch_version") = FO_TORCH_VERSION;
     module.attr("cuda_architectures") = FO_CUDA_ARCHITECTURES;
 }

@@ -6,25 +6,6 @@
 
 namespace fused_optim {
 
-// Taking a reference to a tensor that Python owns calls back into the interpreter, which would
-// cost more than the rest of the walk. These are kept alive by their Python objects instead.
-class BorrowedTensors {
-  public:
-    BorrowedTensors() = default;
-    BorrowedTensors(const BorrowedTensors &) = delete;
-    BorrowedTensors &operator=(const BorrowedTensors &) = delete;
-    ~BorrowedTensors() {
-        for (at::Tensor &tensor : list) tensor.unsafeReleaseTensorImpl();
-    }
-
-    void add(const at::Tensor &tensor) {
-        using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-        list.emplace_back(Pointer::reclaim(tensor.unsafeGetTensorImpl()));
-    }
-
-    std::vector<at::Tensor> list;
-};
-
 // Python's interned strings are compared by address.
 inline py::object interned(const std::string &text) {
     return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text.c_str()));
@@ -56,12 +37,18 @@ inline c10::ArrayRef<PyObject *> items(py::handle list) {
             static_cast<size_t>(PySequence_Fast_GET_SIZE(list.ptr()))};
 }
 
-inline std::optional<at::Tensor> tensor_attribute(py::handle object, py::handle name) {
+// Null if it is absent or None.
+inline py::object optional_attribute(py::handle object, py::handle name) {
     PyObject *found = nullptr;
     if (PyObject_GetOptionalAttr(object.ptr(), name.ptr(), &found) < 0)
         throw py::error_already_set();
     const auto value = py::reinterpret_steal<py::object>(found);
-    if (!value || value.is_none()) return {};
+    return value && !value.is_none() ? value : py::object();
+}
+
+inline std::optional<at::Tensor> tensor_attribute(py::handle object, py::handle name) {
+    const py::object value = optional_attribute(object, name);
+    if (!value) return {};
     if (THPVariable_Check(value.ptr())) return THPVariable_Unpack(value.ptr());
     return at::scalar_to_tensor(value.cast<double>()); // GradScaler's found_inf can be the int 0
 }

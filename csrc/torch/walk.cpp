@@ -1,7 +1,10 @@
-// The steady-state step: from an optimizer's Python dicts to one call of the op, caching nothing.
-#include <ATen/core/dispatch/Dispatcher.h>
+// The steady-state step: from an optimizer's Python dicts to one Call, caching nothing.
+#include <bit>
 
-#include "torch/dtensor.h"
+#include <ATen/record_function.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include "torch/binding.h"
 
 namespace fused_optim {
 namespace {
@@ -12,7 +15,9 @@ constexpr int64_t LONG_WORK = 1 << 19;
 struct Names {
     py::object param_groups = interned("param_groups"), params = interned("params"),
                differentiable = interned("differentiable"), grad_scale = interned("grad_scale"),
-               found_inf = interned("found_inf"), grad_norm = interned("_grad_norm");
+               found_inf = interned("found_inf"), grad_norm = interned("_grad_norm"),
+               norm_group = interned("_norm_group"), local = interned("_local_tensor"),
+               spec = interned("_spec"), placements = interned("placements");
 };
 
 const Names &names() {
@@ -20,244 +25,278 @@ const Names &names() {
     return *all;
 }
 
+const at::Tensor &unpack(py::handle tensor) { return THPVariable_Unpack(tensor.ptr()); }
+py::object own(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
+bool dispatches_itself(const at::Tensor &tensor) {
+    return tensor.key_set().has(c10::DispatchKey::Python);
+}
 bool has_kernels(const at::Tensor &param) {
-    return (param.is_cpu() || param.is_cuda()) && !param.key_set().has(c10::DispatchKey::Python);
+    return (param.is_cpu() || param.is_cuda()) && !dispatches_itself(param);
 }
 
 // Counters may arrive as numbers, or on another device. Python mends those.
 bool is_usable(py::handle value, int operand, const at::Tensor &param) {
     if (!value || !THPVariable_Check(value.ptr())) return false;
-    const at::Tensor &tensor = THPVariable_Unpack(value.ptr());
+    const at::Tensor &tensor = unpack(value);
     return operand < FO_ARRAYS || (tensor.device() == param.device() &&
                                    (tensor.dtype() == at::kFloat || tensor.dtype() == at::kDouble));
 }
 
+// Made and destroyed with the interpreter held.
+class PythonRanks final : public Ranks {
+  public:
+    explicit PythonRanks(py::object shards) : shards_(std::move(shards)) {
+        splits = shards_.attr("splits").cast<decltype(splits)>();
+        counted = shards_.attr("counted").cast<decltype(counted)>();
+    }
+    void share_sums(int split, const at::Tensor &sums) const override {
+        const py::gil_scoped_acquire held;
+        if (split == FO_ALL_RANKS) shards_.attr("share_total")(sums);
+        else shards_.attr("share_sums")(split, sums);
+    }
+    at::Tensor gather(size_t param, const at::Tensor &shard) const override {
+        const py::gil_scoped_acquire held;
+        return shards_.attr("gather")(param, shard).cast<at::Tensor>();
+    }
+    at::Tensor shard_of(size_t param, const at::Tensor &whole) const override {
+        const py::gil_scoped_acquire held;
+        return shards_.attr("shard_of")(param, whole).cast<at::Tensor>();
+    }
+
+  private:
+    py::object shards_;
+};
+
 class Walk {
   public:
-    Walk(const Binding &binding, py::handle optimizer, py::handle state)
-        : binding_(binding), state_(state),
-          grad_scale_(tensor_attribute(optimizer, names().grad_scale)),
-          found_inf_(tensor_attribute(optimizer, names().found_inf)) {
+    Walk(py::handle helpers, py::handle bindings, py::handle holder, py::handle state)
+        : helpers_(helpers), holder_(holder), state_(state) {
         TORCH_CHECK_TYPE(PyDict_Check(state.ptr()), "fused_optim: optimizer.state must be a dict");
+        call_.grad_scale = tensor_attribute(holder, names().grad_scale);
+        call_.found_inf = tensor_attribute(holder, names().found_inf);
+        call_.name_of = [this](size_t position) { return name_of(position); };
         // Reading options can run Python code, so all of it comes before anything is borrowed.
-        const py::object groups = as_list(optimizer.attr(names().param_groups));
+        const py::object groups = as_list(holder.attr(names().param_groups));
         size_t count = 0;
-        for (size_t i = 0; i < items(groups).size(); i++)
-            count += items(read_group(items(groups)[i]).params).size();
-        if (needs_norm(stages_)) grad_norm_ = tensor_attribute(optimizer, names().grad_norm);
-        params_.list.reserve(count);
-        grads_.list.reserve(count);
-        states_.list.reserve(4 * count);
+        for (size_t i = 0; i < items(groups).size(); i++) {
+            const py::object binding =
+                PyList_Check(bindings.ptr()) ? py::object(bindings[py::int_(i)]) : own(bindings);
+            count += items(read_group(own(items(groups)[i]), binding).params).size();
+        }
+        if (fo_takes_norm(call_.stages.data()))
+            call_.grad_norm = tensor_attribute(holder, names().grad_norm);
+        call_.params.reserve(count);
+        call_.tensors.reserve(5 * count);
         objects_.reserve(count);
-        owners_.reserve(4 * count);
-        for (const Group &group : groups_) {
-            const size_t before = params_.list.size();
-            for (PyObject *param : items(group.params)) visit(group, param);
-            group_sizes_[group.slot] += static_cast<int64_t>(params_.list.size() - before);
+        owners_.reserve(3 * count);
+        for (size_t g = 0; g < groups_.size(); g++) {
+            const fo_operand_sets sets = fo_group_operands(call_.stages.data(), &call_.groups[g]);
+            for (size_t i = 0; i < items(groups_[g].params).size(); i++)
+                visit(g, sets, items(groups_[g].params)[i]);
         }
     }
 
-    // Whether opt.grad_norm has a place on some parameter's device.
-    bool can_report_norm() const {
-        const auto beside = [&](const at::Tensor &param) {
-            return param.device() == grad_norm_->device();
+    py::object step(bool ready) {
+        const bool takes_norm = fo_takes_norm(call_.stages.data());
+        const bool takes_sums =
+            takes_norm || std::ranges::any_of(call_.groups, [](const fo_step_group &group) {
+                return fo_rules[group.rule]->kind != FO_ELEMENTWISE;
+            });
+        const py::object norm_group =
+            takes_sums ? optional_attribute(holder_, names().norm_group) : py::object();
+        // opt.grad_norm needs a place beside some parameter.
+        const auto beside = [&](const at::Tensor &tensor) {
+            return tensor.device() == call_.grad_norm->device();
         };
-        return !needs_norm(stages_) || params_.list.empty() ||
-               (grad_norm_ && std::ranges::any_of(params_.list, beside));
-    }
+        const bool lacks_norm =
+            takes_norm &&
+            (objects_.empty() ? norm_group && !call_.grad_norm
+                              : !call_.grad_norm || !std::ranges::any_of(call_.tensors, beside));
+        if (!missing_.empty() || (!ready && !foreign_.empty()) || lacks_norm)
+            return py::make_tuple(
+                missing_, foreign_,
+                lacks_norm ? py::cast(objects_.empty() ? c10::kCPU : call_.tensors[0].device())
+                           : py::none());
 
-    py::object needs(bool ready) const {
-        if (missing_.empty() && (ready || foreign_.empty()) && can_report_norm()) return py::none();
-        return py::make_tuple(missing_, foreign_,
-                              can_report_norm() ? py::none() : py::cast(params_.list[0].device()));
-    }
-
-    void call() const {
-        static const auto op = c10::Dispatcher::singleton()
-                                   .findSchemaOrThrow("fused_optim::step", "")
-                                   .typed<decltype(fused_optim::step)>();
-        if (params_.list.empty()) return;
-        std::optional<DTensorShards> shards;
-        if (!wrappers_.empty() &&
-            (needs_norm(stages_) || fo_rules[binding_.rule.index]->kind != FO_ELEMENTWISE))
-            shards.emplace(py::list(py::cast(objects_)));
-        try {
-            // Another thread may drop a gradient once the interpreter is free.
-            const std::vector<at::Tensor> kept =
-                elements_ >= LONG_WORK ? grads_.list : std::vector<at::Tensor>();
+        std::optional<PythonRanks> ranks;
+        if (elements_ >= LONG_WORK || c10::impl::TorchDispatchModeTLS::any_modes_set())
+            keep_gradients();
+        TORCH_CHECK(
+            !c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::PROXY),
+            "fused_optim: make_fx cannot see into step(). Trace fused_optim.functional instead.");
+        if (takes_sums && (norm_group || !wrappers_.empty())) {
+            keep_gradients();
+            call_.ranks = &ranks.emplace(
+                helpers_.attr("shards")(objects_, norm_group ? norm_group : py::none()));
+            ranks->shares_totals = bool(norm_group);
+        }
+        {
+            RECORD_FUNCTION("fused_optim::step", c10::ArrayRef<const c10::IValue>());
             std::optional<py::gil_scoped_release> released;
             if (elements_ >= LONG_WORK) released.emplace();
-            op.call(binding_.rule.name, params_.list, grads_.list, states_.list, options_,
-                    option_tensors_, option_positions_, group_sizes_, roles_, stages_, grad_scale_,
-                    found_inf_, grad_norm_);
-        } catch (const ParameterError &error) {
-            TORCH_CHECK(false, ParameterError::describe(name_of(error.index), error.problem,
-                                                        error.other ? name_of(*error.other) : ""));
+            call_.run();
         }
         for (const py::object &wrapper : wrappers_)
-            THPVariable_Unpack(wrapper.ptr()).unsafeGetTensorImpl()->bump_version();
+            unpack(wrapper).unsafeGetTensorImpl()->bump_version();
+        return py::none();
     }
 
   private:
     struct Group {
-        py::object dict, params;
-        unsigned operands; // of the rule, under this group's options
-        size_t slot;       // among the op's groups
+        py::object dict, params, owner;
+        const Binding *binding;
         bool differentiable;
     };
 
-    void read_stages(py::handle dict) {
-        for (size_t i = 0; i < STAGE_COUNT; i++) {
-            double value = 0;
-            TORCH_CHECK_TYPE(!binding_.stages[i].read(dict, value), "fused_optim: ", stage_names[i],
-                             " must be a number, not a tensor");
-            TORCH_CHECK_VALUE(
-                groups_.empty() || value == stages_[i], "fused_optim: ", stage_names[i],
-                " applies to the whole optimizer, but differs between parameter groups");
-            stages_[i] = value;
-        }
-    }
-
-    const Group &read_group(py::handle borrowed) {
-        const auto dict = py::reinterpret_borrow<py::object>(borrowed);
+    const Group &read_group(const py::object &dict, const py::object &owner) {
         TORCH_CHECK_TYPE(PyDict_Check(dict.ptr()),
                          "fused_optim: each parameter group must be a dict");
-        read_stages(dict);
-        fo_group values{};
-        const size_t count = binding_.options.size(), tensors_before = option_tensors_.size();
-        for (size_t i = 0; i < count; i++) {
-            const py::object holder = binding_.options[i].read(dict, values.value[i]);
-            if (!holder) continue;
-            values.source[i] = holder.ptr();
-            option_tensors_.push_back(THPVariable_Unpack(holder.ptr()));
-            option_positions_.push_back(static_cast<int64_t>(options_.size() + i));
+        const bool as_before = !groups_.empty() && groups_.back().owner.is(owner);
+        const Binding *binding = as_before ? groups_.back().binding : owner.cast<const Binding *>();
+        fo_step_group &group = call_.groups.emplace_back(fo_step_group{.rule = binding->rule});
+        for (size_t i = 0; i < binding->settings.size(); i++) {
+            double value = 0;
+            TORCH_CHECK_TYPE(!binding->settings[i].read(dict, value),
+                             "fused_optim: ", fo_settings[i].name,
+                             " must be a number, not a tensor");
+            if (i >= FO_STAGE_COUNT) group.storage[i - FO_STAGE_COUNT] = value;
+            else if (groups_.empty()) call_.stages[i] = value;
+            // Classes may differ in a constant, such as norm_eps.
+            else if (binding->settings[i].key.is_none())
+                call_.stages[i] = std::max(call_.stages[i], value);
+            else
+                TORCH_CHECK_VALUE(
+                    value == call_.stages[i], "fused_optim: ", fo_settings[i].name,
+                    " applies to the whole optimizer, but differs between parameter groups");
         }
-        // Neighbours with equal options are one group to the op.
-        const bool plain = option_tensors_.size() == tensors_before;
-        if (!plain || !last_was_plain_ ||
-            !std::equal(values.value, values.value + count,
-                        options_.end() - static_cast<ptrdiff_t>(count))) {
-            options_.insert(options_.end(), values.value, values.value + count);
-            group_sizes_.push_back(0);
-        }
-        last_was_plain_ = plain;
+        for (size_t i = 0; i < binding->options.size(); i++)
+            if (const py::object tensor = binding->options[i].read(dict, group.options.value[i]))
+                call_.set_option(group, static_cast<int>(i), unpack(tensor));
         const py::handle differentiable = lookup(dict, names().differentiable);
-        return groups_.emplace_back(Group{
-            dict, as_list(dict[names().params]), binding_.rule.operands(values),
-            group_sizes_.size() - 1, differentiable && PyObject_IsTrue(differentiable.ptr()) == 1});
+        return groups_.emplace_back(
+            Group{dict, as_list(dict[names().params]), owner, binding,
+                  differentiable && PyObject_IsTrue(differentiable.ptr()) == 1});
     }
 
-    std::optional<Role> role_without_grad(const at::Tensor &param, py::handle object) const {
-        if (stages_[ACCUMULATION_STEPS] > 1) {
+    // -1 if it takes no part in the step.
+    int role_without_grad(const Group &group, const at::Tensor &param, py::handle object) const {
+        if (call_.stages[FO_STAGE_accumulation_steps] > 1) {
             const py::handle state = state_of(state_, object);
             if (param.requires_grad() || (state && PyDict_Check(state.ptr()) &&
-                                          lookup(state, binding_.keys[FO_ACCUMULATOR])))
-                return ACCUMULATING;
+                                          lookup(state, group.binding->keys[FO_ACCUMULATOR])))
+                return FO_ACCUMULATING;
         }
-        if (stages_[EMA_DECAY] >= 0 && (param.is_floating_point() || param.is_complex()))
-            return AVERAGED;
-        return {};
+        return call_.stages[FO_STAGE_ema_decay] >= 0 &&
+                       (param.is_floating_point() || param.is_complex())
+                   ? FO_AVERAGED
+                   : -1;
     }
 
-    void visit(const Group &group, py::handle object) {
+    void visit(size_t index, const fo_operand_sets &sets, py::handle borrowed) {
+        const Group &group = groups_[index];
+        py::object object = own(borrowed);
         TORCH_CHECK_TYPE(THPVariable_Check(object.ptr()), "fused_optim: a parameter group holds a ",
                          Py_TYPE(object.ptr())->tp_name, ", not a tensor");
-        const at::Tensor &param = THPVariable_Unpack(object.ptr());
+        const at::Tensor &param = unpack(object);
+        const bool distributed = !group.differentiable && is_dtensor(object);
+        const py::object local = distributed ? object.attr(names().local) : object;
         const c10::AutogradMetaInterface *autograd = param.unsafeGetTensorImpl()->autograd_meta();
         const at::Tensor *grad =
             autograd ? &static_cast<const torch::autograd::AutogradMeta *>(autograd)->grad_
                      : nullptr;
-        const std::optional<Role> role =
-            grad && grad->defined() ? HAS_GRAD : role_without_grad(param, object);
-        if (!role) return;
-        const bool distributed = !has_kernels(param) && !group.differentiable && is_dtensor(object);
-        const py::object local = distributed ? local_tensor(object, object, false) : py::object();
-        const at::Tensor &plain = distributed ? THPVariable_Unpack(local.ptr()) : param;
-        if (group.differentiable || !has_kernels(plain)) {
-            foreign_.emplace_back(group.dict, py::reinterpret_borrow<py::object>(object));
+        const int role =
+            grad && grad->defined() ? FO_HAS_GRAD : role_without_grad(group, param, object);
+        if (role < 0) return;
+        if (group.differentiable || !has_kernels(unpack(local))) {
+            foreign_.emplace_back(group.dict, object);
             return;
         }
-        if (*role != HAS_GRAD || !roles_.empty()) {
-            roles_.resize(params_.list.size(), HAS_GRAD);
-            roles_.push_back(*role);
-        }
-        objects_.push_back(py::reinterpret_borrow<py::object>(object));
+        const unsigned operands = Call::operands_of(sets, role, param);
+        call_.params.push_back(
+            {static_cast<int32_t>(index), operands, distributed ? param.sizes().data() : nullptr});
+        call_.borrow(unpack(local));
+        elements_ += unpack(local).numel();
         if (distributed) {
-            add_local(params_, object, object, false);
-            if (*role == HAS_GRAD) add_local(grads_, py::cast(*grad), object, true);
-        } else {
-            params_.add(param);
-            if (*role == HAS_GRAD) grads_.add(*grad);
+            owners_.push_back(local);
+            wrappers_.push_back(object);
         }
-        elements_ += plain.numel();
-        if (const unsigned operands =
-                state_operands(binding_.rule, group.operands, stages_, *role, param))
-            add_state(group, object, operands, distributed);
+        if (role == FO_HAS_GRAD && distributed) {
+            add_local(py::cast(*grad), object, true);
+        } else if (role == FO_HAS_GRAD) {
+            call_.borrow(*grad);
+            loose_grads_.push_back(grad->unsafeGetTensorImpl());
+        }
+        objects_.push_back(std::move(object));
+        if (operands >> FO_STATE)
+            add_state(group, operands >> FO_STATE << FO_STATE, unpack(local), distributed);
     }
 
-    void add_local(BorrowedTensors &list, py::handle tensor, py::handle param, bool is_gradient) {
-        // This may run Python code, during which another thread could drop a gradient.
-        kept_grads_.insert(kept_grads_.end(),
-                           grads_.list.begin() + static_cast<ptrdiff_t>(kept_grads_.size()),
-                           grads_.list.end());
-        list.add(THPVariable_Unpack(
-            owners_.emplace_back(local_tensor(tensor, param, is_gradient)).ptr()));
-        if (!is_gradient) wrappers_.push_back(py::reinterpret_borrow<py::object>(tensor));
-    }
-
-    void add_state(const Group &group, py::handle object, unsigned operands, bool distributed) {
-        const py::handle state = state_of(state_, object);
+    void add_state(const Group &group, unsigned operands, const at::Tensor &param,
+                   bool distributed) {
+        const py::handle object = objects_.back();
+        const py::object state = own(state_of(state_, object));
         TORCH_CHECK_TYPE(!state || PyDict_Check(state.ptr()),
-                         "fused_optim: ", name_of(params_.list.size() - 1),
+                         "fused_optim: ", name_of(objects_.size() - 1),
                          ": its state must be a dict");
         std::vector<py::object> lacking;
         for (; operands; operands &= operands - 1) {
-            const int operand = __builtin_ctz(operands);
-            const py::handle value = state ? lookup(state, binding_.keys[operand]) : py::handle();
-            if (!is_usable(value, operand, params_.list.back())) {
-                lacking.push_back(binding_.keys[operand]);
-            } else if (distributed && is_dtensor(value)) {
-                add_local(states_, value, object, false);
-            } else {
-                states_.add(THPVariable_Unpack(value.ptr()));
-                owners_.push_back(py::reinterpret_borrow<py::object>(value));
-            }
+            const int operand = std::countr_zero(operands);
+            const py::handle value =
+                state ? lookup(state, group.binding->keys[operand]) : py::handle();
+            if (!is_usable(value, operand, param)) lacking.push_back(group.binding->keys[operand]);
+            else if (distributed) add_local(own(value), object, false);
+            else call_.borrow(unpack(owners_.emplace_back(own(value))));
         }
-        if (!lacking.empty())
-            missing_.emplace_back(group.dict, py::reinterpret_borrow<py::object>(object),
-                                  std::move(lacking));
+        if (!lacking.empty()) missing_.emplace_back(group.dict, own(object), std::move(lacking));
+    }
+
+    // Another thread may drop a gradient whenever Python code runs, or the interpreter is free.
+    void keep_gradients() {
+        for (c10::TensorImpl *grad : loose_grads_)
+            kept_grads_.push_back(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(grad));
+        loose_grads_.clear();
+    }
+
+    bool is_dtensor(py::handle tensor) {
+        if (!dispatches_itself(unpack(tensor))) return false;
+        keep_gradients();
+        if (!dtensor_type_) dtensor_type_ = helpers_.attr("dtensor_type")();
+        return py::isinstance(tensor, dtensor_type_);
+    }
+
+    // This rank's part of a DTensor parameter's gradient or state, laid out like the parameter's.
+    void add_local(py::object tensor, py::handle param, bool is_gradient) {
+        if (is_dtensor(tensor)) {
+            if (!is_gradient) wrappers_.push_back(tensor);
+            const auto placements = [](py::handle of) {
+                return py::object(of.attr(names().spec).attr(names().placements));
+            };
+            const py::object local = tensor.attr(names().local);
+            const bool alike =
+                !dispatches_itself(unpack(local)) && placements(tensor).equal(placements(param));
+            tensor = alike ? local : helpers_.attr("local_like")(tensor, param, is_gradient);
+        }
+        call_.borrow(unpack(owners_.emplace_back(std::move(tensor))));
     }
 
     // As the user would find it. A parameter that is listed twice is told apart by its turn.
-    std::string name_of(size_t index) const {
-        const py::handle wanted = objects_[index];
-        auto earlier =
-            std::count_if(objects_.begin(), objects_.begin() + static_cast<ptrdiff_t>(index),
-                          [&](py::handle param) { return param.is(wanted); });
-        for (size_t g = 0; g < groups_.size(); g++) {
-            for (size_t i = 0; i < items(groups_[g].params).size(); i++) {
-                if (!wanted.is(py::handle(items(groups_[g].params)[i])) || earlier-- > 0) continue;
-                return py::module_::import("fused_optim._state")
-                    .attr("parameter_name")(groups_[g].dict, g, i)
-                    .cast<std::string>();
-            }
-        }
-        return "a parameter";
+    std::string name_of(size_t position) const {
+        const py::gil_scoped_acquire held;
+        const int32_t index = call_.params[position].group;
+        size_t earlier = 0;
+        for (size_t i = 0; i < position; i++)
+            earlier += call_.params[i].group == index && objects_[i].is(objects_[position]);
+        return helpers_.attr("name_of")(groups_[index].dict, index, objects_[position], earlier)
+            .cast<std::string>();
     }
 
-    const Binding &binding_;
-    py::handle state_;
-    std::optional<at::Tensor> grad_scale_, found_inf_, grad_norm_;
+    py::handle helpers_, holder_, state_;
+    py::object dtensor_type_;
     c10::SmallVector<Group, 2> groups_;
-    Stages stages_{};
-    c10::SmallVector<double, 2 * size_t{FO_MAX_OPTIONS}> options_;
-    c10::SmallVector<int64_t, 2> group_sizes_;
-    std::vector<at::Tensor> option_tensors_;
-    std::vector<int64_t> option_positions_, roles_;
-    bool last_was_plain_ = false;
-    std::vector<py::object> objects_, owners_, wrappers_; // parameters; state; DTensors written
-    std::vector<at::Tensor> kept_grads_;
-    BorrowedTensors params_, grads_, states_;
+    std::vector<py::object> objects_, owners_, wrappers_; // parameters; the rest; DTensors written
+    std::vector<c10::TensorImpl *> loose_grads_;
+    std::vector<c10::intrusive_ptr<c10::TensorImpl>> kept_grads_;
+    Call call_;
     int64_t elements_ = 0;
     std::vector<std::tuple<py::object, py::object, std::vector<py::object>>> missing_;
     std::vector<std::pair<py::object, py::object>> foreign_;
@@ -265,11 +304,9 @@ class Walk {
 
 } // namespace
 
-py::object Binding::step(py::handle optimizer, py::handle state, bool ready) const {
-    const Walk walk(*this, optimizer, state);
-    py::object needs = walk.needs(ready);
-    if (needs.is_none()) walk.call();
-    return needs;
+py::object step_groups(py::handle helpers, py::handle bindings, py::handle holder, py::handle state,
+                       bool ready) {
+    return Walk(helpers, bindings, holder, state).step(ready);
 }
 
 } // namespace fused_optim

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,19 +11,24 @@ _Needs = tuple[
     torch.device | None,
 ]
 
-stage_names: list[str]
+settings: dict[str, float]  # the stages, then the storage options, each with its value when off
 torch_version: str
 cuda_architectures: str
 
-class Binding:
-    def __init__(
-        self, rule: str, options: dict[str, _Source], stages: dict[str, _Source], /
-    ) -> None: ...
-    def step(
-        self, optimizer: object, state: dict[torch.Tensor, Any], ready: bool, /
-    ) -> _Needs | None: ...
+class OverlapError(RuntimeError): ...
 
-def describe_rule(name: str, /) -> dict[str, list[str]]: ...
+class Binding:
+    def __init__(self, rule: str, sources: dict[str, _Source], /) -> None: ...
+
+def step_groups(
+    helpers: object,
+    bindings: Binding | Sequence[Binding],
+    holder: object,
+    state: dict[torch.Tensor, Any],
+    ready: bool,
+    /,
+) -> _Needs | None: ...
+def describe_rule(name: str, /) -> tuple[list[str], list[tuple[Any, ...]], bool]: ...
 def supported_isas() -> list[str]: ...
 def select_isa(name: str, /) -> None: ...
 def load_cuda_on_host(path: str, /) -> None: ...

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fused_optim._backward import refuse_stepped_in_backward
+from fused_optim._descriptors import op_options, op_stages
 from fused_optim._ranks import refuse_partial_clipping
-from fused_optim._rule import op_options, op_stages
 
 _IN_PLACE = op_options("scale", lr=1, given_step=1, in_place=True)
 

@@ -16,7 +16,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from fused_optim import _dtypes, _fallback, _state
 from fused_optim._checkpoint import WithCheckpoints
-from fused_optim._rule import Group
+from fused_optim._rule import Group, step_groups
 from fused_optim._weights import WithWeights
 from fused_optim._window import WithWindow
 
@@ -120,11 +120,11 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
         length = groups[0].get("accumulation_steps") if groups else None
         if (length or self._may_have_window) and self._must_close_window(groups, length):
             holder = self._holder_of(groups, {"accumulation_steps": 2})  # so this call is its last
-        step = self._rule.binding.step
+        rules = self._rule
         if commits:
-            needs = _together(partial(step, holder, self.state, False), commits)
+            needs = _together(partial(step_groups, rules, holder, self.state, False), commits)
         else:
-            needs = step(holder, self.state, False)
+            needs = step_groups(rules, holder, self.state, False)
         if needs:
             self._step_with_help(holder, commits, *needs)
 
@@ -153,7 +153,7 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
                 with torch.inference_mode(False):
                     norm = torch.zeros((), dtype=torch.float64, device=norm_device)
                 self._grad_norm = holder._grad_norm = norm
-            step = partial(self._rule.binding.step, holder, self._with(completed, holder), True)
+            step = partial(step_groups, self._rule, holder, self._with(completed, holder), True)
             if _together(step, [*self._installing(completed), *commits]):
                 raise RuntimeError(
                     "fused_optim: another thread changed the optimizer during step()"

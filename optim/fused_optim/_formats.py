@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fused_optim._rule import op_options, op_stages
+from fused_optim._descriptors import op_options, op_stages
 
 _ROW, _ROW_BYTES = 128, 144
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fused_optim._rule import op_options
+from fused_optim._descriptors import op_options
 
 _OPTIONS = op_options("l2norm", given_step=1)
 

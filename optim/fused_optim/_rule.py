@@ -1,8 +1,13 @@
 """Says which entries of a parameter group feed a native rule."""
 
+import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from fused_optim._descriptors import describe
 from fused_optim._native import _C
 
 Group = dict[str, Any]
@@ -41,23 +46,26 @@ _COMMON |= dict.fromkeys(
     ),
     constant(0),
 )
+# The stages and storage options that a group may set. The others are for other front ends.
+_IN_GROUPS = (
+    "max_grad_norm",
+    "max_grad_value",
+    "skip_nonfinite",
+    "ema_decay",
+    "ema_overwrite_every",
+    "master_weights",
+)
 _STAGES = {
-    "max_grad_norm": optional("max_grad_norm"),
-    "max_grad_value": optional("max_grad_value"),
-    "skip_nonfinite": optional("skip_nonfinite"),
+    name: optional(name, off) if name in _IN_GROUPS else constant(off)
+    for name, off in _C.settings.items()
+} | {
     "accumulation_steps": optional("accumulation_steps", 1),
-    "ema_decay": optional("ema_decay", -1),
-    "ema_overwrite_every": optional("ema_overwrite_every"),
-    "ema_every_call": constant(False),
-    "clip_each_tensor": constant(False),
-    "keep_grads": constant(False),
-    "master_weights": optional("master_weights"),
     "stochastic_rounding": optional("stochastic_rounding", 1),
     "norm_eps": constant(1e-6),  # as in torch.nn.utils.clip_grad_norm_
 }
 
 
-class Rule:
+class Rule(_C.Binding):
     """An option with no source given is read from the group key of the same name.
 
     `added` are state keys that torch's namesake lacks, and that a checkpoint therefore may lack.
@@ -70,33 +78,64 @@ class Rule:
         stages: Mapping[str, Source] = {},
         added: frozenset[str] = frozenset(),
     ) -> None:
-        described = _C.describe_rule(name)
-        self.arrays = frozenset(described["arrays"])
-        self.counters = frozenset(described["counters"])
-        self.required_counters = [
-            key for key in described["required"] if key in self.counters - added
+        options, self.states, self.needs_whole_tensors = describe(name)
+        by_name = {option: Source(option) for option in options}
+        super().__init__(name, {**by_name, **_COMMON, **sources, **_STAGES, **stages})
+        self.arrays = frozenset(key for key, traits in self.states.items() if traits.is_array)
+        self.counters = frozenset(self.states) - self.arrays
+        self.is_factored = any(traits.mean_over for traits in self.states.values())
+        required = [
+            traits
+            for key, traits in self.states.items()
+            if not (traits.of_stage or traits.only_with or key in added)
         ]
-        required = frozenset(described["required"]) - added
-        self.needs_whole_tensors = name in ("lamb", "novograd", "adafactor", "muon")
-        self.is_factored = "row_var" in required
-        self._for_vectors = required - {"row_var", "col_var"}
-        self._for_matrices = required - {"variance"}
-        options = {option: Source(option) for option in described["options"]}
-        self.binding = _C.Binding(name, {**options, **_COMMON, **sources}, {**_STAGES, **stages})
+        self.required_counters = [traits.key for traits in required if not traits.is_array]
+        self._required = [
+            frozenset(traits.key for traits in required if traits.is_for(dims)) for dims in (1, 2)
+        ]
 
     def required(self, dims: int) -> frozenset[str]:
         """The state that a stepped parameter of this rank has under any options."""
-        return self._for_matrices if dims > 1 else self._for_vectors
+        return self._required[dims > 1]
 
 
-def op_options(rule: str, **values: float) -> list[float]:
-    """The op's `options` list, for a caller that has no parameter group."""
-    options = [float(values.pop(name, 0)) for name in _C.describe_rule(rule)["options"]]
-    assert not values, f"{rule} has no options named {list(values)}"
-    return options
+def parameter_name(group: Group, group_index: int, index: int) -> str:
+    place = f"param_groups[{group_index}]['params'][{index}]"
+    names = group.get("param_names", ())
+    return f"parameter '{names[index]}' ({place})" if index < len(names) else f"parameter {place}"
 
 
-def op_stages(**values: float) -> list[float]:
-    """The op's `stages` list, likewise. It rounds to nearest unless it is told otherwise."""
-    values.setdefault("stochastic_rounding", 0)
-    return [float(values.get(name, _STAGES[name].fallback or 0)) for name in _C.stage_names]
+class Helpers:
+    """What the native walk may ask of Python. torch.distributed.tensor takes a second to import,
+    so that waits until a step needs it."""
+
+    @staticmethod
+    def name_of(group: Group, group_index: int, param: Tensor, earlier_listings: int) -> str:
+        places = [index for index, other in enumerate(group["params"]) if other is param]
+        return parameter_name(group, group_index, places[earlier_listings])
+
+    @staticmethod
+    def dtensor_type() -> type | tuple[()]:
+        return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+
+    @staticmethod
+    def local_like(tensor: Any, param: Any, is_gradient: bool) -> Tensor:
+        from fused_optim._distributed import local_like
+
+        return local_like(tensor, param, is_gradient)
+
+    @staticmethod
+    def shards(params: list[Tensor], norm_group: Any) -> object:
+        from fused_optim._distributed import Shards
+
+        return Shards(params, norm_group)
+
+
+# step_groups(rules, holder, state, ready) steps `holder.param_groups` in one native call, by one
+# Rule or by a list with one for each group. If state is missing, some parameters need torch's code,
+# or `holder._grad_norm` is not beside a parameter, it changes nothing and returns
+#
+#     ([(group, parameter, missing keys)], [(group, parameter)], device for the norm or None)
+#
+# With `ready`, parameters for torch's code are passed over. No Python frame surrounds the call.
+step_groups = functools.partial(_C.step_groups, Helpers)

@@ -8,7 +8,7 @@ import torch
 
 from fused_optim import _dtypes, _formats
 from fused_optim._base import OptimizerBase
-from fused_optim._rule import Group, Rule
+from fused_optim._rule import Group, Rule, parameter_name
 
 State = dict[str, Any]
 # Parameters, each with its group and the keys that its state lacks.
@@ -20,13 +20,6 @@ _FACTORED_DIMS = {"row_var": -1, "col_var": -2}
 WINDOW_KEYS = frozenset({"accumulated_grad", "accumulated_grad_count", "accumulated_calls"})
 _SHARED_KEYS = frozenset({*WINDOW_KEYS, "ema_step"})
 STAGE_KEYS = frozenset({*WINDOW_KEYS, "ema", "ema_step", "master_weight"})
-
-
-def parameter_name(group: Group, group_index: int, index: int) -> str:
-    """The native code calls this too, for its errors."""
-    place = f"param_groups[{group_index}]['params'][{index}]"
-    names = group.get("param_names", ())
-    return f"parameter '{names[index]}' ({place})" if index < len(names) else f"parameter {place}"
 
 
 def name_among(groups: list[Group], param: torch.Tensor) -> str:

@@ -22,10 +22,10 @@ def replace_state(key, make):
 
 FAULTS = {
     "gradient has shape": replace_grad(lambda grad: grad.flatten()),
-    "gradient has dtype c10::complex": replace_grad(lambda grad: grad.to(torch.complex64)),
+    "gradient has dtype complex float32": replace_grad(lambda grad: grad.to(torch.complex64)),
     "gradient has dtype int": replace_grad(lambda grad: grad.int()),
     "'exp_avg' has shape": replace_state("exp_avg", lambda value: value[:1]),
-    "'exp_avg' has dtype double": replace_state("exp_avg", lambda value: value.double()),
+    "'exp_avg' has dtype float64": replace_state("exp_avg", lambda value: value.double()),
     "'exp_avg' has layout Sparse": replace_state("exp_avg", lambda value: value.to_sparse()),
     "'exp_avg' must be a tensor": replace_state("exp_avg", lambda value: 0.0),
     "'exp_avg' has elements that overlap": replace_state(

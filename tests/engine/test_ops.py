@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fused_optim
 from helpers import assert_identical, make_params, train
@@ -57,6 +57,9 @@ def test_documented_call(device):
         ({"grad_norm": torch.ones(())}, "grad_norm must be float64"),
         ({"stages": [float("nan")]}, "max_grad_norm is out of range"),
         ({"stages": [0.0] * 40}, "stages has 40"),
+        ({"option_names": ["beta1"]}, "the rule 'adagrad' has no 'beta1'"),
+        ({"option_names": ["lr", "eps"]}, "1 entries for 1 group.* and 2 option_names"),
+        ({"state_keys": ["sum", "ema"]}, "state_keys lacks 'step'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -75,19 +78,40 @@ def test_meta_tensors():
     assert step(**adagrad_arguments("meta")) is None
 
 
-def test_a_step_is_one_call_of_the_op(device):
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            calls.append(func)
-            return func(*args, **(kwargs or {}))
-
-    calls, params = [], make_params(device)
+def test_a_step_is_one_native_call(device):
+    params = make_params(device)
     optimizer = fused_optim.AdamW([{"params": params[:2]}, {"params": params[2:], "lr": 0.1}])
     train(optimizer)
-    with Recorder():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         optimizer.step()
-    assert calls == [step.default]
+    assert [event.name for event in profile.events() if "::" in event.name] == ["fused_optim::step"]
     assert optimizer.state[params[0]]["step"] == 2
+
+
+def test_make_fx_is_refused_since_it_would_drop_the_step():
+    (param,) = make_params(shapes=[(3,)])
+    train(optimizer := fused_optim.AdamW([param]))
+    with pytest.raises(RuntimeError, match="make_fx cannot see into step"):
+        make_fx(lambda: optimizer.step())()
+
+
+def test_named_arguments(device):
+    by_position, by_name = adagrad_arguments(device), adagrad_arguments(device)
+    step(**by_position | {"options": [0.5, 0, 0, 1, 0, 0, 0.25], "stages": [0, 0.5]})
+    state = by_name["state"]
+    names = {
+        "options": [0.25, 1, 0],
+        "option_names": ["eps", "maximize", "lr"],
+        "option_tensors": [torch.tensor(0.5, device=device)],
+        "option_positions": [2],
+        "state": state[1::2] + state[::2],
+        "state_keys": ["step", "sum"],
+        "stages": [0.5],
+        "stage_names": ["max_grad_value"],
+    }
+    step(**by_name | names)
+    assert_identical([by_name["params"], state], [by_position["params"], by_position["state"]])
+    assert by_name["params"][0][0] > 1
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

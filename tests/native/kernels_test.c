@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fused_optim/fused_optim.h"
+#include "fused_optim/job.h"
 
 enum { SIZE = 1037, STEPS = 4 };
 

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "core/formats.h"
+#include "formats/formats.h"
 
 #define CHECK(condition, detail)                                                       \
     do {                                                                               \

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fused_optim._descriptors import op_options
 from fused_optim._norms import norms_of
-from fused_optim._rule import op_options
 from fused_optim.functional._call import rounding_step
 
 __all__ = ["multi_tensor_adagrad", "multi_tensor_l2norm", "multi_tensor_scale"]

@@ -9,8 +9,7 @@ import keras
 import torch
 from torch import Tensor
 
-from fused_optim._native import _C
-from fused_optim._rule import op_options, op_stages
+from fused_optim._descriptors import describe, op_options, op_stages
 from fused_optim.keras._base import Optimizer, Variables
 from fused_optim.keras._layout import Layout
 from fused_optim.keras._overrides import overrides
@@ -42,7 +41,7 @@ _stages = functools.lru_cache(op_stages)
 @functools.cache
 def _tensor_positions(rule: str) -> list[int]:
     """Of the learning rate and the count, in both groups. As tensors they can stay on a GPU."""
-    names = _C.describe_rule(rule)["options"]
+    names = describe(rule).options
     return [first + names.index(name) for first in (0, len(names)) for name in ("lr", "given_step")]
 
 

@@ -1,18 +1,20 @@
 /* int8 state on CUDA: a thread expands a block to a packet of bf16, and compresses it again. */
 #pragma once
 
-#include "core/compact.h"
+#include "core/pipeline.h"
 #include "cuda/launch.h"
+#include "formats/int8.h"
 
 typedef struct __attribute__((aligned(8), may_alias)) {
     uint32_t word[2];
 } block_codes;
 
-enum { PAIRS = FO_COMPACT_BLOCK / 2 };
+enum { PAIRS = FO_INT8_BLOCK / 2 };
 
-FO_INLINE bool is_compact(fo_pass pass, const fo_tensor *tensor, int array) {
-    return FO_COMPACT && pass.rule != FO_RULE_adafactor && (FO_BIT(array) & FO_STATE_BITS) &&
-           pass_knows(pass, array) && (tensor->compact & FO_BIT(array));
+FO_INLINE bool is_blocked(fo_pass pass, const fo_tensor *tensor, int array) {
+    return FO_MASTER_OR_INT8 && !rule_has(pass.rule, FO_ROW_STATE) &&
+           (FO_BIT(array) & FO_STATE_BITS) && pass_knows(pass, array) &&
+           (tensor->blocked & FO_BIT(array));
 }
 
 /* A block as it is stored: its codes, then its scale. */
@@ -36,11 +38,13 @@ FO_INLINE void store_block(const coefficients *c, int array, void *data, int64_t
     FO_ASSUME_GLOBAL(data);
     words coarse[PAIRS], codes[PAIRS], largest = 0;
     FO_EACH (pair, PAIRS) {
-        coarse[pair] = coarse_magnitude(c, array, bf16.word[pair], (uint32_t)index + 2 * pair);
+        coarse[pair] =
+            coarse_magnitude(c->seed, array, bf16.word[pair], (uint32_t)index + 2 * pair);
         largest = words_max(largest, coarse[pair]);
     }
     const words scale = words_shift_right(words_max(largest, largest << 16 | largest >> 16), 3);
-    FO_EACH (pair, PAIRS) codes[pair] = code_of(c, array, bf16.word[pair], coarse[pair], scale);
+    FO_EACH (pair, PAIRS)
+        codes[pair] = code_of(c->divisors >> array & 1, bf16.word[pair], coarse[pair], scale);
     const block_codes block = {
         {words_narrow(codes[0], codes[1]), words_narrow(codes[2], codes[3])}};
     *(block_codes *)codes_at(data, index) = block;

@@ -1,0 +1,78 @@
+// One step on torch's tensors. The walk and the op both fill this in, and it describes the step to
+// the C API.
+#pragma once
+
+#include <list>
+
+#include <ATen/core/Tensor.h>
+
+#include "fused_optim/fused_optim.h"
+
+namespace fused_optim {
+
+constexpr unsigned bit(int operand) { return 1U << operand; }
+
+// The other ranks, for a step on shards. Parameters are known by their position in the call, and
+// every rank must make the same calls.
+class Ranks {
+  public:
+    virtual ~Ranks() = default;
+    // On rows of fo_sums, as fo_services.share_sums.
+    virtual void share_sums(int split, const at::Tensor &sums) const = 0;
+    virtual at::Tensor gather(size_t param, const at::Tensor &shard) const = 0;
+    virtual at::Tensor shard_of(size_t param, const at::Tensor &whole) const = 0;
+
+    std::vector<int> splits;
+    std::optional<std::vector<bool>> counted;
+    bool shares_totals = false;
+};
+
+struct OverlapError : c10::Error {
+    explicit OverlapError(std::string text) : c10::Error(std::move(text), nullptr) {}
+};
+
+int rule_named(const std::string &name);
+
+class Call {
+  public:
+    Call();
+    Call(const Call &) = delete;
+    Call &operator=(const Call &) = delete;
+    ~Call() {
+        for (at::Tensor &tensor : tensors) tensor.unsafeReleaseTensorImpl();
+    }
+
+    // Taking a reference to a tensor that Python owns calls back into the interpreter, which would
+    // cost more than the rest of the walk. So the caller keeps these alive.
+    void borrow(const at::Tensor &tensor) {
+        using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+        tensors.emplace_back(Pointer::reclaim(tensor.unsafeGetTensorImpl()));
+    }
+    // A tensor on a GPU is read there, when the step runs.
+    void set_option(fo_step_group &group, int option, const at::Tensor &tensor);
+    static unsigned operands_of(const fo_operand_sets &sets, int role, const at::Tensor &param) {
+        return fo_param_operands(
+            &sets, role, param.dtype() == at::kBFloat16 || param.dtype() == at::kHalf, param.dim());
+    }
+
+    void run() const;
+    [[noreturn]] void refuse(const fo_problem &problem) const;
+
+    struct Param {
+        int32_t group;
+        unsigned operands;
+        const int64_t *whole_sizes; // for a shard
+    };
+    std::array<double, FO_STAGE_COUNT> stages;
+    c10::SmallVector<fo_step_group, 2> groups;
+    std::vector<Param> params;
+    std::vector<at::Tensor> tensors; // borrowed: each parameter's operands in turn
+    std::optional<at::Tensor> grad_scale, found_inf, grad_norm;
+    const Ranks *ranks = nullptr;
+    std::function<std::string(size_t)> name_of;
+
+  private:
+    std::list<at::Tensor> option_tensors_;
+};
+
+} // namespace fused_optim

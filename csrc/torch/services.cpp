@@ -1,0 +1,119 @@
+#include "torch/services.h"
+
+#include <atomic>
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/CPUAllocator.h>
+#ifdef FO_WITH_CUDA
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAStream.h>
+#endif
+
+namespace fused_optim {
+namespace {
+
+std::atomic<const fo_backend *> &cpu_backend() {
+    static std::atomic<const fo_backend *> backend = [] {
+        const char *const *isa = fo_cpu_isas;
+        while (!fo_cpu_backend(*isa)) isa++; // the last runs anywhere
+        return fo_cpu_backend(*isa);
+    }();
+    return backend;
+}
+
+void parallel_for(int64_t count, int64_t grain, fo_range_function run, void *context) {
+    at::parallel_for(0, count, grain,
+                     [&](int64_t begin, int64_t end) { run(context, begin, end); });
+}
+
+Services &self(void *context) { return *static_cast<Services *>(context); }
+
+void enter(void *context, const fo_device *device) {
+    if (!device->is_host) self(context).current_device.reset_device(id_of(device));
+}
+
+// Torch's allocator hands freed memory only to later work on the same stream, and keeps what a CUDA
+// graph has captured, so this may be dropped while the kernels are still queued.
+void *allocate(void *context, const fo_device *device, size_t bytes) {
+    if (!device || (device->is_host && bytes < 1024))
+        return self(context).host_memory.allocate(bytes, 16);
+    c10::Allocator *allocator = c10::GetCPUAllocator();
+#ifdef FO_WITH_CUDA
+    if (!device->is_host) allocator = c10::cuda::CUDACachingAllocator::get();
+#endif
+    enter(context, device);
+    return self(context).device_memory.emplace_back(allocator->allocate(bytes)).mutable_get();
+}
+
+// A copy to the CPU has to be waited for; one to a GPU is ordered by its stream.
+const void *fetch(void *context, const void *handle, const fo_device *device, int format) {
+    const at::Tensor &number = *static_cast<const at::Tensor *>(handle);
+    const at::ScalarType type = format == FO_F32 ? at::kFloat : at::kDouble;
+    if (number.device() == id_of(device) && number.scalar_type() == type)
+        return number.const_data_ptr();
+    return self(context)
+        .numbers.emplace_back(number.detach().to(id_of(device), type, !device->is_host))
+        .const_data_ptr();
+}
+
+} // namespace
+
+void set_cpu_backend(const fo_backend *backend) { cpu_backend() = backend; }
+
+at::Tensor tensor_at(const fo_device *device, const void *data, at::IntArrayRef sizes,
+                     at::ScalarType type) {
+    return at::from_blob(const_cast<void *>(data), sizes, at::device(id_of(device)).dtype(type));
+}
+
+const fo_device *Services::device(c10::Device id) {
+    for (const Device &known : devices)
+        if (known.id == id) return &known;
+    TORCH_CHECK(id.is_cpu() || id.is_cuda(),
+                "fused_optim has kernels for CPU and CUDA tensors, not for ", id);
+    Device &made = devices.emplace_back(
+        Device{{cpu_backend(), {parallel_for}, id.is_cpu()}, id, id.is_cpu() ? "cpu" : id.str()});
+    made.name = made.text.c_str();
+    if (id.is_cpu()) return &made;
+#ifdef FO_WITH_CUDA
+    made.backend = &fo_cuda_backend;
+    made.runtime.cuda_stream = c10::cuda::getCurrentCUDAStream(id.index()).stream();
+    return &made;
+#else
+    TORCH_CHECK(false, "fused_optim was built without CUDA, but a parameter is on ", id,
+                ". Put the CUDA Toolkit's nvcc on PATH (or set CUDA_HOME), and rebuild with the "
+                "command that `python -m fused_optim` prints.");
+#endif
+}
+
+const fo_services Services::table = {
+    .describe =
+        [](void *context, int32_t position, unsigned written, fo_param *param) {
+            param->device = self(context).device(self(context).views.next_param().device());
+            self(context).views.describe(position, written, *param);
+        },
+    .make_dense = [](void *context, int operand,
+                     fo_view *view) { self(context).views.make_dense(operand, *view); },
+    .refuse = [](void *context, const fo_problem *problem) { self(context).call.refuse(*problem); },
+    .commit = [](void *context) { self(context).views.commit(); },
+    .allocate = allocate,
+    .enter = enter,
+    .fetch = fetch,
+    .copy =
+        [](void *, const fo_device *to_device, void *to, const fo_device *from_device,
+           const void *from, size_t bytes) {
+            const auto size = static_cast<int64_t>(bytes);
+            tensor_at(to_device, to, size, at::kByte)
+                .copy_(tensor_at(from_device, from, size, at::kByte), id_of(to_device).is_cuda());
+        },
+    .share_sums =
+        [](void *context, int32_t split, const fo_device *device, fo_sums *sums, int32_t count) {
+            self(context).call.ranks->share_sums(
+                split,
+                tensor_at(device, sums, {count, sizeof(fo_sums) / sizeof(double)}, at::kDouble));
+        },
+    .orthogonalise = [](void *context,
+                        const fo_batch *batch) { orthogonalise(*batch, self(context).call.ranks); },
+};
+
+} // namespace fused_optim
