@@ -36,7 +36,7 @@ void enter(void *context, const fo_device *device) {
 // Torch's allocator hands freed memory only to later work on the same stream, and keeps what a CUDA
 // graph has captured, so this may be dropped while the kernels are still queued.
 void *allocate(void *context, const fo_device *device, size_t bytes) {
-    if (!device || (device->is_host && bytes < 1024))
+    if (!device || (device->is_host && bytes <= 64))
         return self(context).host_memory.allocate(bytes, 16);
     c10::Allocator *allocator = c10::GetCPUAllocator();
 #ifdef FO_WITH_CUDA
