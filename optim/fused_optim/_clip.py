@@ -30,12 +30,13 @@ def clip_grad_norm_(
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     grads = [grad for grad in (param.grad for param in parameters) if grad is not None]
-    if not torch.compiler.is_compiling():
+    compiling = torch.compiler.is_compiling()
+    if not (compiling and grads):
         refuse_partial_clipping(parameters)
         if len(grads) < len(parameters):
             refuse_stepped_in_backward(parameters)
     # A compiler fuses torch's operations itself, and could not trace the handling of an overlap.
-    if torch.compiler.is_compiling() or not _are_plain(grads):
+    if compiling or not _are_plain(grads):
         return torch.nn.utils.clip_grad_norm_(
             parameters, max_norm, norm_type, error_if_nonfinite, foreach
         )

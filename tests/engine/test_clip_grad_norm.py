@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fused_optim import clip_grad_norm_
+from fused_optim import SGD, clip_grad_norm_, step_in_backward
 from helpers import assert_identical, clones, make_params, set_grads
+from ranks import two_ranks
 from sparse_grads import sparse_grad
 
 
@@ -85,3 +86,27 @@ def test_compiles_into_one_graph(norm_type):
     )
     assert_close(clip(), torch.nn.utils.clip_grad_norm_(copies, 0.5, norm_type))
     assert_close(grads(params), grads(copies))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradients_that_the_backward_pass_applied_are_refused(compiled):
+    params = make_params()
+    clip = torch.compile(clip_grad_norm_, backend="eager") if compiled else clip_grad_norm_
+    with step_in_backward(SGD(params)):
+        sum(param.sum() for param in params).backward()
+        with pytest.raises(RuntimeError, match="already applied the gradients"):
+            clip(params, 1.0)
+
+
+def clip_flat_shards():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = FullyShardedDataParallel(torch.nn.Linear(4, 4), device_id=torch.device("cpu"))
+    model(torch.ones(4)).sum().backward()
+    with pytest.raises(RuntimeError, match="wrapper's clip_grad_norm_"):
+        clip_grad_norm_(model.parameters(), 1.0)
+
+
+@pytest.mark.xdist_group("ranks")
+def test_the_norm_of_one_ranks_flat_shards_is_refused():
+    two_ranks().run(clip_flat_shards)
