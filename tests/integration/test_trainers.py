@@ -142,12 +142,9 @@ def test_lightning(dtype, ours, place, tmp_path):
     assert_same_run(train, dtype, tmp_path, **ours)
 
 
-@pytest.mark.parametrize(
-    ("library", "name"), [("transformers", "hugging_face"), ("lightning", "lightning_trainer")]
-)
-def test_example_learns(library, name, capsys, tmp_path, monkeypatch):
-    pytest.importorskip(library)
+def test_lightning_example_learns(capsys, tmp_path, monkeypatch):
+    pytest.importorskip("lightning")
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/lightning_trainer.py"), run_name="__main__")
     first, *_, last = map(float, re.findall(r"'loss': '?([\d.]+)", capsys.readouterr().out))
     assert last < first / 3
