@@ -5,6 +5,11 @@ import pickle
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.testing import assert_close
 
 import fused_optim
@@ -27,6 +32,7 @@ LAYOUTS = {
     "FusedLAMB": (f"{ADAM_KEYS} grad_averaging max_grad_norm", "exp_avg exp_avg_sq"),
     "FusedNovoGrad": (f"{ADAM_KEYS} grad_averaging norm_type init_zero exp_avg_sq", "exp_avg"),
 }
+LAYOUTS["FusedMixedPrecisionLamb"] = LAYOUTS["FusedLAMB"]
 
 
 def mixed_params(*dtypes, device="cpu"):
@@ -35,14 +41,17 @@ def mixed_params(*dtypes, device="cpu"):
 
 @every_class
 def test_checkpoints_have_apex_layout(name, options):
-    optimizer = make(name, mixed_params(torch.float32, torch.float16), options)
+    optimizer = make(name, mixed_params(torch.float32, torch.float64), options)
+    if name == "FusedSGD":
+        optimizer.param_groups[0]["dampening"] = 0  # with it, the state has a count
     train(optimizer, steps=2)
     saved = optimizer.state_dict()
     group_keys, state_keys = (set(keys.split()) for keys in LAYOUTS[name])
     assert saved["param_groups"][0].keys() == {"params", *group_keys}
     assert [state.keys() for state in saved["state"].values()] == [state_keys] * 2
     if "step" in group_keys:
-        assert repr(saved["param_groups"][0]["step"]) == "2"
+        count = "tensor([2], dtype=torch.int32)" if "Mixed" in name else "2"
+        assert repr(saved["param_groups"][0]["step"]) == count
 
 
 def test_novograd_saves_its_norms_by_precision():
@@ -59,10 +68,11 @@ def test_resuming_is_exact(name, options, how):
     params = mixed_params(
         torch.float32, torch.bfloat16, torch.float64, torch.float16, torch.float32
     )
-    first = make(name, grouped(params), options | {"set_grad_none": False})
+    first = make(name, grouped(params), options)
+    first.set_grad_none = False
     train(first, steps=3, skip=[0])
     if how == "state_dict":
-        second = make(name, grouped(clones(params)), options | {"set_grad_none": False})
+        second = make(name, grouped(clones(params)), options)
         saved = copy.deepcopy(first.state_dict())
         second.load_state_dict(saved)
         assert_identical(saved, first.state_dict())
@@ -70,7 +80,7 @@ def test_resuming_is_exact(name, options, how):
         second = copy.deepcopy(first) if how == "deepcopy" else pickle.loads(pickle.dumps(first))
     train(first, second, steps=2)
     assert_identical(everything(second), everything(first))
-    assert second.set_grad_none is False
+    assert how == "state_dict" or second.set_grad_none is False
 
 
 @pytest.mark.parametrize(
@@ -93,6 +103,53 @@ def test_takes_over_from_a_checkpoint_with_other_keys(source, options, name, mod
     train(ours, theirs, steps=2)
     for param, twin in zip(params_of(ours), params_of(theirs), strict=True):
         assert_close(param.cpu(), twin)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "name", "modes", "text"),
+    [
+        (torch.optim.Adam, {}, "FusedAdam", {}, "adam_w_mode=False"),
+        (torch.optim.AdamW, {}, "FusedAdam", {"adam_w_mode": False}, "adam_w_mode=True"),
+        (torch.optim.Adagrad, {}, "FusedAdagrad", {"adagrad_w_mode": True}, "w_mode=False"),
+        (torch.optim.SGD, {"momentum": 0.9}, "FusedSGD", {"wd_after_momentum": True}, "um=False"),
+        (fused_optim.LAMB, {"adam_w_mode": False}, "FusedLAMB", {}, "adam_w_mode=False"),
+        (fused_optim.NovoGrad, {"reg_inside_moment": True}, "FusedNovoGrad", {}, "moment=True"),
+    ],
+)
+def test_a_run_with_another_formula_is_refused(source, options, name, modes, text):
+    train(theirs := source(make_params(), weight_decay=0.1, **options))
+    with pytest.raises(ValueError, match=text):
+        make(name, make_params(), modes).load_state_dict(theirs.state_dict())
+
+
+@every_case
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("flatten", [False, True])
+def test_distributed_checkpointing_changes_nothing_and_resumes_exactly(
+    name, options, steps, flatten
+):
+    def built(params):
+        return torch.nn.ParameterList(params), make(name, grouped(params), options)
+
+    params = mixed_params(
+        torch.float32, torch.bfloat16, torch.float32, torch.float16, torch.float32
+    )
+    (model, first), (_, untouched) = built(params), built(clones(params))
+    train(first, untouched, steps=steps)
+    first.zero_grad(set_to_none=True)
+    how = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    saved = copy.deepcopy(get_optimizer_state_dict(model, first, options=how))
+    other_model, second = built(clones(params))
+    # A load from files fills in the keys that a new optimizer has.
+    assert keys_of(get_optimizer_state_dict(other_model, second, options=how)) == keys_of(saved)
+    set_optimizer_state_dict(other_model, second, saved, options=how)
+    train(first, second, untouched, steps=2)
+    assert_identical(everything(first), everything(untouched))
+    assert_identical(everything(second), everything(untouched))
+
+
+def keys_of(tree):
+    return str(torch.utils._pytree.tree_structure(tree))
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ FORMULAS = {
     "FusedSGD": sgd,
     "FusedLAMB": references.lamb,
     "FusedNovoGrad": references.novograd,
+    "FusedMixedPrecisionLamb": references.lamb,
 }
 
 
@@ -60,7 +61,7 @@ class Oracle(torch.optim.Optimizer):
 
     def __init__(self, name, params, **options):
         self.formula = FORMULAS[name]
-        self.limit = options.pop("max_grad_norm", 1.0 if name == "FusedLAMB" else None)
+        self.limit = options.pop("max_grad_norm", 1.0 if self.formula is references.lamb else None)
         options.pop("capturable", None)
         super().__init__(params, options)
 
@@ -101,6 +102,7 @@ CASES = [
     ("FusedNovoGrad", {"norm_type": 0, "eps": 0.1, "grad_averaging": False}),
     ("FusedNovoGrad", {"init_zero": True, "bias_correction": False, "betas": (0.5, 0.8)}),
     ("FusedNovoGrad", {"reg_inside_moment": True, "weight_decay": 0.1}),
+    ("FusedMixedPrecisionLamb", {"betas": (0.5, 0.8), "max_grad_norm": 2.0}),
 ]
 every_case = pytest.mark.parametrize(("name", "options"), CASES, ids=str)
 every_class = pytest.mark.parametrize(("name", "options"), dict(CASES).items(), ids=FORMULAS)

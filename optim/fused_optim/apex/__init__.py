@@ -4,7 +4,8 @@ from fused_optim.apex import amp_C
 from fused_optim.apex._adagrad import FusedAdagrad
 from fused_optim.apex._adam import FusedAdam
 from fused_optim.apex._applier import MultiTensorApply, multi_tensor_applier
-from fused_optim.apex._lamb import FusedLAMB
+from fused_optim.apex._install import install
+from fused_optim.apex._lamb import FusedLAMB, FusedMixedPrecisionLamb
 from fused_optim.apex._novograd import FusedNovoGrad
 from fused_optim.apex._sgd import FusedSGD
 
@@ -12,9 +13,11 @@ __all__ = [
     "FusedAdagrad",
     "FusedAdam",
     "FusedLAMB",
+    "FusedMixedPrecisionLamb",
     "FusedNovoGrad",
     "FusedSGD",
     "MultiTensorApply",
     "amp_C",
+    "install",
     "multi_tensor_applier",
 ]

@@ -1,14 +1,16 @@
-from collections.abc import Collection
+from collections.abc import Iterator
+from typing import Unpack
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim._rule import Group, Rule, constant
-from fused_optim.apex._base import ApexOptimizer, States
+from fused_optim.apex import amp_C
+from fused_optim.apex._base import ApexOptimizer, ExtrasWithMasters, States, drop_unused_counts
 
 
 class FusedAdagrad(ApexOptimizer):
-    """apex's `FusedAdagrad`. Its only state is `sum`.
+    """apex's `FusedAdagrad`.
 
     ```
     sum += g**2
@@ -21,6 +23,8 @@ class FusedAdagrad(ApexOptimizer):
     """
 
     _modes = ("adagrad_w_mode",)
+    _has_wide_state = True
+    multi_tensor_adagrad = staticmethod(amp_C.multi_tensor_adagrad)
 
     def __init__(
         self,
@@ -30,23 +34,25 @@ class FusedAdagrad(ApexOptimizer):
         weight_decay: float = 0.0,
         set_grad_none: bool = True,
         adagrad_w_mode: bool = False,
+        **extras: Unpack[ExtrasWithMasters],
     ) -> None:
         self.adagrad_w_mode = int(adagrad_w_mode)
-        super().__init__(params, dict(lr=lr, eps=eps, weight_decay=weight_decay), set_grad_none)
+        super().__init__(
+            params, dict(lr=lr, eps=eps, weight_decay=weight_decay), set_grad_none, extras
+        )
 
     @staticmethod
     def _make_rule(adagrad_w_mode: bool) -> Rule:
         sources = {
             "decoupled_weight_decay": constant(adagrad_w_mode),
-            "given_step": constant(1),
             "lr_decay": constant(0),
         }
         return Rule("adagrad", sources, added=frozenset({"step"}))
 
-    def _wide_keys(self, group: Group) -> Collection[str]:
-        return self._rule.arrays  # there is no count to seed the rounding of a 16-bit sum
+    def _take_modes(self, saved: Group) -> Iterator[tuple[str, object, object]]:
+        is_torchs = saved.pop("differentiable", None) is not None
+        if is_torchs and saved.get("weight_decay"):
+            yield "adagrad_w_mode", False, self.adagrad_w_mode
 
-    def _from_apex(self, group: Group, saved: Group, states: States) -> None:
-        super()._from_apex(group, saved, states)
-        for _, state in states:
-            state.pop("step", None)
+    def _to_apex(self, saved: Group, states: States) -> None:
+        drop_unused_counts(states)

@@ -1,12 +1,12 @@
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Iterator
+from typing import Unpack
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim._rule import BETAS, Group, Rule, Source, constant
-from fused_optim.apex._base import CountingOptimizer, States, counted_rule, refuse_amsgrad
+from fused_optim.apex import amp_C
+from fused_optim.apex._base import CountingOptimizer, Extras, counted_rule, refuse_amsgrad
 
 
 class FusedAdam(CountingOptimizer):
@@ -23,6 +23,8 @@ class FusedAdam(CountingOptimizer):
 
     _modes = ("adam_w_mode",)
     _attributes = ("capturable", "_step_supports_amp_scaling")
+    _has_wide_state = True
+    multi_tensor_adam = staticmethod(amp_C.multi_tensor_adam)
 
     def __init__(
         self,
@@ -37,6 +39,7 @@ class FusedAdam(CountingOptimizer):
         set_grad_none: bool = True,
         capturable: bool = False,
         master_weights: bool = False,
+        **extras: Unpack[Extras],
     ) -> None:
         refuse_amsgrad(self, amsgrad)
         self.adam_w_mode = int(adam_w_mode)
@@ -44,8 +47,8 @@ class FusedAdam(CountingOptimizer):
         defaults = dict(
             lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay
         )
-        super().__init__(params, defaults, set_grad_none)
-        self._set_options({"master_weights": bool(master_weights)})
+        masters = {"master_weights": True} if master_weights else {}
+        super().__init__(params, defaults, set_grad_none, {**extras, **masters})
 
     @staticmethod
     def _make_rule(adam_w_mode: bool) -> Rule:
@@ -56,28 +59,10 @@ class FusedAdam(CountingOptimizer):
         }
         return counted_rule("adam", BETAS | sources)
 
-    def _wide_keys(self, group: Group) -> Collection[str]:
-        return self._rule.arrays
+    def _keeps_tensors(self) -> bool:
+        return self.capturable
 
-    def _count(self, group: Group, steps: int) -> int | Tensor:
-        if not self.capturable:
-            return steps
-        return torch.tensor([steps], dtype=torch.int32, device=_device(group))
-
-    def _lr(self, group: Group, lr: float | Tensor) -> float | Tensor:
-        """A scheduler fills a tensor in place, so no two groups may share one."""
-        if not self.capturable:
-            return lr
-        return torch.as_tensor(lr, dtype=torch.float32).to(_device(group), copy=True)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        param_group["lr"] = self._lr(param_group, param_group["lr"])
-
-    def _from_apex(self, group: Group, saved: Group, states: States) -> None:
-        super()._from_apex(group, saved, states)
-        saved["lr"] = self._lr(group, saved["lr"])
-
-
-def _device(group: Group) -> torch.device:
-    return next((param.device for param in group["params"]), torch.device("cpu"))
+    def _take_modes(self, saved: Group) -> Iterator[tuple[str, object, object]]:
+        decoupled = saved.pop("decoupled_weight_decay", None)
+        if decoupled is not None and saved.get("weight_decay") and "bias_correction" not in saved:
+            yield "adam_w_mode", decoupled, self.adam_w_mode

@@ -1,24 +1,38 @@
 """What apex's optimizers share: modes as attributes, `set_grad_none`, and a count in each group."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from math import inf
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim._checkpoint import has_same_sizes
-from fused_optim._engine import FusedOptimizer
-from fused_optim._options import check_range
-from fused_optim._rule import Group, Rule, Source, constant
+from fused_optim._engine import COUNTED, Commit, FusedOptimizer
+from fused_optim._options import Stages, check_range
+from fused_optim._rule import Group, Rule, Source
 from fused_optim._state import State
 
 # One group of a checkpoint: its options, and each parameter that has state, with that state.
 States = list[tuple[Tensor, State]]
 # Options in others' checkpoints that apex's classes lack, and that it would be wrong to drop.
 _UNSUPPORTED = ("amsgrad", "lr_decay", "accumulation_steps")
+
+
+class Extras(TypedDict, total=False):
+    """Options beyond apex's own, which the main classes have too."""
+
+    state_dtype: torch.dtype | str | None
+    stochastic_rounding: bool
+    norm_group: Any
+
+
+class ExtrasWithMasters(Extras, total=False):
+    """For the classes in which apex has no `master_weights`."""
+
+    master_weights: bool
 
 
 class ApexOptimizer(FusedOptimizer):
@@ -30,20 +44,40 @@ class ApexOptimizer(FusedOptimizer):
     _attributes: ClassVar[tuple[str, ...]] = ()
     _make_rule: ClassVar[Callable[..., Rule]]
 
-    def __init__(self, params: ParamsT, defaults: dict[str, Any], set_grad_none: bool) -> None:
+    # Whether the state is fp32 unless `state_dtype` says otherwise.
+    _has_wide_state: ClassVar[bool] = False
+
+    def __init__(
+        self, params: ParamsT, defaults: Group, set_grad_none: bool, extras: Mapping[str, Any]
+    ) -> None:
+        if stages := extras.keys() & Stages.__optional_keys__ - Extras.__optional_keys__:
+            raise TypeError(
+                f"{type(self).__name__} has no {min(stages)}. Use one of fused_optim's main classes"
+            )
         ranged = ("lr", "eps", "weight_decay", "momentum")
         check_range(0, inf, **{key: defaults[key] for key in ranged if key in defaults})
         if "betas" in defaults:
             check_range(0, 1, beta1=defaults["betas"][0], beta2=defaults["betas"][1])
         self.set_grad_none = set_grad_none
         super().__init__(params, defaults)
-        self._set_options({})
+        # As in apex, no checkpoint overrules the constructor's `max_grad_norm`.
+        self._set_options(
+            {key: defaults[key] for key in {"max_grad_norm"} & {*defaults}} | {**extras}
+        )
 
     @property
     def _rule(self) -> Rule:  # type: ignore[override]
         return _cached_rule(
             type(self)._make_rule, *[bool(getattr(self, mode)) for mode in self._modes]
         )
+
+    def _wide_keys(self, group: Group) -> Collection[str]:
+        return self._rule.arrays if self._has_wide_state and not group.get("state_dtype") else ()
+
+    @functools.cached_property
+    def _dummy_overflow_buf(self) -> Tensor:
+        """The flag that a subclass passes to `multi_tensor_applier`, as fairseq's does."""
+        return torch.zeros(1, dtype=torch.int32, device=device_of(*self.param_groups))
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Follows `set_grad_none`, unless `set_to_none` is given."""
@@ -58,14 +92,29 @@ class ApexOptimizer(FusedOptimizer):
     def _to_apex(self, saved: Group, states: States) -> None:
         """Edits copies of a group and its states into apex's layout."""
 
+    def _has_only_counts(self, group: Group) -> bool:
+        """Whether some of the group's parameters may be stepped without any state."""
+        return False
+
     def _from_apex(self, group: Group, saved: Group, states: States) -> None:
         """Edits copies of a saved group and its states, apex's or torch's, to suit `group`."""
         for key in _UNSUPPORTED:
             if saved.get(key):
                 raise load_error(f"it was saved with {key}, which {type(self).__name__} lacks")
+        for argument, theirs, ours in self._take_modes(saved):
+            if bool(theirs) != bool(ours):
+                raise load_error(
+                    f"its run followed the formula of {argument}={bool(theirs)}. "
+                    f"Make {type(self).__name__} with that to continue it"
+                )
         saved.update(
             {key: group[key] for key in self.defaults.keys() & group.keys() - saved.keys()}
         )
+
+    def _take_modes(self, saved: Group) -> Iterator[tuple[str, object, object]]:
+        """Removes what another class's saved group says of the modes. For each that has an effect,
+        yields the constructor's argument, the saved value and ours."""
+        raise NotImplementedError
 
     def _editable(self, checkpoint: dict[str, Any]) -> Iterator[tuple[Group, Group, States]]:
         """Puts copies of its dicts into `checkpoint`, and yields them beside each live group."""
@@ -74,7 +123,7 @@ class ApexOptimizer(FusedOptimizer):
         if not has_same_sizes(self.param_groups, groups):
             return  # for torch's loader to refuse
         for group, saved in zip(self.param_groups, groups, strict=True):
-            states.update({key: dict(states[key]) for key in saved["params"] if key in states})
+            states.update({key: _entries(states[key]) for key in saved["params"] if key in states})
             pairs = zip(group["params"], saved["params"], strict=True)
             yield group, saved, [(param, states[key]) for param, key in pairs if states.get(key)]
 
@@ -84,6 +133,10 @@ class ApexOptimizer(FusedOptimizer):
         def convert(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
             for _group, saved, states in self._editable(checkpoint):
                 self._to_apex(saved, states)
+                if checkpoint["state"] and self._has_only_counts(saved):
+                    # Distributed checkpointing wants an entry for every parameter, or for none.
+                    for key in saved["params"]:
+                        checkpoint["state"].setdefault(key, {})
 
         with self.register_state_dict_post_hook(convert, prepend=True):  # before the user's hooks
             return super().state_dict()
@@ -100,30 +153,64 @@ class ApexOptimizer(FusedOptimizer):
 
 
 class CountingOptimizer(ApexOptimizer):
-    """Keeps one `step` in each group, which advances only once a step has succeeded."""
+    """Keeps one `step` in each group, which advances together with the weights."""
 
-    def _count(self, group: Group, steps: int) -> int | Tensor:
-        """The form in which `group` holds a count."""
-        return steps
+    # Whether `lr` and `step` are tensors beside the parameters, so that no step waits for a GPU.
+    def _keeps_tensors(self) -> bool:
+        return False
 
-    def _step(self, closure: Callable[[], float] | None = None) -> float | None:
-        loss = super()._step(closure)
+    def _place(self, group: Group, values: Group, steps: int) -> None:
+        """Gives `values` the form that suits `group`. No two groups may share a tensor."""
+        values["step"] = steps
+        if self._keeps_tensors():
+            device = device_of(group)
+            values["step"] = torch.tensor([steps], dtype=torch.int32, device=device)
+            values["lr"] = torch.as_tensor(values["lr"], dtype=torch.float32).to(device, copy=True)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        # From the start, since distributed checkpointing restores only the keys that it finds.
+        self._place(param_group, param_group, _whole_number(param_group.get("step", 0)))
+
+    def _count_step(self) -> list[Commit]:
         found_inf = getattr(self, "found_inf", None)  # set by GradScaler
+        commits: list[Commit] = []
         for group in self.param_groups:
-            count = group["step"] if "step" in group else self._count(group, 0)
-            if isinstance(count, Tensor) and isinstance(found_inf, Tensor):
-                count += found_inf.to(count.device).reshape(()) == 0  # without waiting for a GPU
+            if not group["params"]:  # DeepSpeed's ZeRO-3 steps each group with the others emptied
+                continue
+            count = group.get("step", 0)
+            if not isinstance(count, Tensor):
+                commits.append(functools.partial(group.update, step=count + (not found_inf)))
+            elif isinstance(found_inf, Tensor):  # without waiting for a GPU
+                taken = found_inf.to(count.device).reshape(()) == 0
+                commits.append(functools.partial(count.add_, taken))
             else:
-                count += not found_inf
-            group["step"] = count
-        return loss
+                commits.append(functools.partial(count.add_, int(not found_inf)))
+        return commits
 
     def _from_apex(self, group: Group, saved: Group, states: States) -> None:
-        super()._from_apex(group, saved, states)
         # Torch counts for each parameter. The furthest has taken the most of the group's steps.
         counts = [each.pop("step") for each in (saved, *dict(states).values()) if "step" in each]
-        if counts:
-            saved["step"] = self._count(group, max(map(_whole_number, counts)))
+        super()._from_apex(group, saved, states)
+        self._place(group, saved, max(map(_whole_number, counts), default=0))
+
+
+def device_of(*groups: Group) -> torch.device:
+    params = (param for group in groups for param in group["params"])
+    return next((param.device for param in params), torch.device("cpu"))
+
+
+def _entries(state: State) -> State:
+    """A copy. Unflattening puts `{}` for each key that is in use but not in apex's layout."""
+    return {key: value for key, value in state.items() if not isinstance(value, dict) or value}
+
+
+def drop_unused_counts(states: States) -> None:
+    """Where apex has no count, ours is saved only if it seeds some rounding."""
+    for param, state in states:
+        arrays = [value for value in (param, *state.values()) if isinstance(value, Tensor)]
+        if all(array.dtype.to_real().itemsize > 2 for array in arrays):
+            state.pop("step", None)
 
 
 def _whole_number(count: Any) -> int:
@@ -140,10 +227,8 @@ def _cached_rule(make: Callable[..., Rule], *modes: bool) -> Rule:
 
 def counted_rule(name: str, sources: Mapping[str, Source], **stages: Source) -> Rule:
     """For a `CountingOptimizer`."""
-    given = {"given_step": Source(lambda group: group.get("step", 0) + 1)}
-    # Torch's checkpoints bring this key into the groups, where it must not overrule a mode.
-    coupled = {"decoupled_weight_decay": constant(False)}
-    return Rule(name, {**given, **coupled, **sources}, stages, added=frozenset({"step"}))
+    given = Source(lambda group: group.get("step", 0) + (COUNTED not in group))
+    return Rule(name, {"given_step": given, **sources}, stages, added=frozenset({"step"}))
 
 
 def refuse_amsgrad(optimizer: ApexOptimizer, amsgrad: bool) -> None:

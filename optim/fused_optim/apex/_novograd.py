@@ -1,15 +1,20 @@
+from collections.abc import Iterator
 from math import inf
+from typing import Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim import _dtypes
+from fused_optim._engine import COUNTED
 from fused_optim._optimizers.lamb import OWN_DECAY
 from fused_optim._rule import Group, Rule, constant
 from fused_optim._state import State
+from fused_optim.apex import amp_C
 from fused_optim.apex._base import (
     CountingOptimizer,
+    ExtrasWithMasters,
     States,
     counted_rule,
     load_error,
@@ -28,6 +33,7 @@ class FusedNovoGrad(CountingOptimizer):
     """
 
     _modes = ("moment_mode",)
+    multi_tensor_novograd = staticmethod(amp_C.multi_tensor_novograd)
 
     def __init__(
         self,
@@ -43,6 +49,7 @@ class FusedNovoGrad(CountingOptimizer):
         norm_type: int = 2,
         init_zero: bool = False,
         set_grad_none: bool = True,
+        **extras: Unpack[ExtrasWithMasters],
     ) -> None:
         refuse_amsgrad(self, amsgrad)
         self.moment_mode = int(not reg_inside_moment)
@@ -56,7 +63,7 @@ class FusedNovoGrad(CountingOptimizer):
             norm_type=norm_type,
             init_zero=init_zero,
         )
-        super().__init__(params, defaults, set_grad_none)
+        super().__init__(params, defaults, set_grad_none, extras)
 
     @staticmethod
     def _make_rule(moment_mode: bool) -> Rule:
@@ -69,21 +76,28 @@ class FusedNovoGrad(CountingOptimizer):
             if norm_type not in (0, 2):
                 raise ValueError(f"norm_type must be 2, or 0 for the maximum, but is {norm_type}")
         super().add_param_group(param_group)
+        # A flattened checkpoint gives back only the keys that the group has.
+        param_group["exp_avg_sq"] = None
 
     def _completed(self, group: Group, param: Tensor, keys: list[str], shared: State) -> State:
         state = super()._completed(group, param, keys, shared)
         # The kernel starts the norm at the group's first step, which this parameter has missed.
-        late = group.get("step") and _NORM not in self.state.get(param, ())
+        late = group.get("step", 0) > (COUNTED in group) and _NORM not in self.state.get(param, ())
         if late and not group["init_zero"] and param.grad is not None and param.grad.numel():
             grad = param.grad.detach().to_dense().to(_dtypes.wide(param)).resolve_conj()
             reals = torch.view_as_real(grad) if grad.is_complex() else grad
             state[_NORM].copy_(torch.linalg.vector_norm(reals, group["norm_type"] or inf))
         return state
 
+    def _take_modes(self, saved: Group) -> Iterator[tuple[str, object, object]]:
+        if "reg_inside_moment" in saved:
+            yield "reg_inside_moment", saved.pop("reg_inside_moment"), not self.moment_mode
+
     def _to_apex(self, saved: Group, states: States) -> None:
-        if not states:
+        if not self.state:
+            saved.pop("exp_avg_sq", None)
             return
-        device = states[0][0].device
+        device = states[0][0].device if states else None
         saved["exp_avg_sq"] = [
             torch.stack([state.pop(_NORM).to(device) for _, state in part])
             if part
@@ -93,7 +107,8 @@ class FusedNovoGrad(CountingOptimizer):
 
     def _from_apex(self, group: Group, saved: Group, states: States) -> None:
         super()._from_apex(group, saved, states)
-        if (vectors := saved.pop("exp_avg_sq", None)) is None:
+        vectors, saved["exp_avg_sq"] = saved.get("exp_avg_sq"), None
+        if vectors is None:
             return
         parts = _by_width(states)
         shapes = [[len(part)] for part in parts]

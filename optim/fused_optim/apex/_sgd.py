@@ -1,9 +1,14 @@
+from collections.abc import Iterator
+from typing import Unpack
+
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim._rule import Group, Rule, constant
-from fused_optim._state import State, new_counter
-from fused_optim.apex._base import ApexOptimizer, States
+from fused_optim._state import State
+from fused_optim.apex import amp_C
+from fused_optim.apex._base import ApexOptimizer, ExtrasWithMasters, States, drop_unused_counts
 
 
 class FusedSGD(ApexOptimizer):
@@ -17,6 +22,7 @@ class FusedSGD(ApexOptimizer):
 
     _modes = ("wd_after_momentum",)
     _attributes = ("materialize_master_grads",)
+    multi_tensor_sgd = staticmethod(amp_C.multi_tensor_sgd)
 
     def __init__(
         self,
@@ -29,6 +35,7 @@ class FusedSGD(ApexOptimizer):
         wd_after_momentum: bool = False,
         materialize_master_grads: bool = True,
         set_grad_none: bool = False,
+        **extras: Unpack[ExtrasWithMasters],
     ) -> None:
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("nesterov needs a momentum above 0, and no dampening")
@@ -37,7 +44,9 @@ class FusedSGD(ApexOptimizer):
         defaults = dict(
             momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
         )
-        super().__init__(params, defaults if lr is None else {"lr": lr, **defaults}, set_grad_none)
+        super().__init__(
+            params, defaults if lr is None else {"lr": lr, **defaults}, set_grad_none, extras
+        )
 
     @staticmethod
     def _make_rule(wd_after_momentum: bool) -> Rule:
@@ -48,14 +57,25 @@ class FusedSGD(ApexOptimizer):
             raise ValueError("FusedSGD needs lr, as an argument or in every parameter group")
         super().add_param_group(param_group)
 
+    # The count tells the kernel whether the buffer has yet to take its first gradient.
+
+    def _initial_value(self, key: str, group: Group, state: State) -> bool:
+        return key == "step" and state.get("momentum_buffer") is not None
+
     def _completed(self, group: Group, param: Tensor, keys: list[str], shared: State) -> State:
         state = super()._completed(group, param, keys, shared)
-        # The count tells the kernel whether the buffer has yet to take its first gradient.
-        state["step"] = new_counter("step", param, "momentum_buffer" not in keys)
+        if "momentum_buffer" in keys:
+            state["step"] = torch.zeros_like(state["step"])
         return state
 
+    def _take_modes(self, saved: Group) -> Iterator[tuple[str, object, object]]:
+        is_torchs = saved.pop("differentiable", None) is not None
+        if is_torchs and saved.get("weight_decay") and saved.get("momentum"):
+            yield "wd_after_momentum", False, self.wd_after_momentum
+
+    def _has_only_counts(self, group: Group) -> bool:
+        return not group["momentum"]
+
     def _to_apex(self, saved: Group, states: States) -> None:
-        for param, state in states:
-            # Beyond that, the count only seeds the rounding of 16-bit values.
-            if param.itemsize > 2:
-                state.pop("step", None)
+        if not saved["dampening"]:  # without it, the first step is like any other
+            drop_unused_counts(states)
