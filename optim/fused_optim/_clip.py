@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from fused_optim._backward import refuse_stepped_in_backward
-from fused_optim._descriptors import op_options, op_stages
+from fused_optim._descriptors import describe, op_options, op_stages
+from fused_optim._native import _C
 from fused_optim._ranks import refuse_partial_clipping
 
 _IN_PLACE = op_options("scale", lr=1, given_step=1, in_place=True)
+_FACTOR = describe("scale").options.index("lr")
 
 
 def clip_grad_norm_(
@@ -45,7 +47,7 @@ def clip_grad_norm_(
         with torch.no_grad():
             norm: Tensor = torch.nn.utils.get_total_norm(grads, norm_type, error_if_nonfinite)
         factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1)
-        _scale(parameters, grads, option_tensors=[factor], option_positions=[0])
+        _scale(parameters, grads, option_tensors=[factor], option_positions=[_FACTOR])
         return norm
 
     norm = torch.empty((), dtype=torch.float64, device=grads[0].device)
@@ -67,9 +69,7 @@ def _are_plain(grads: list[Tensor]) -> bool:
 def _scale(parameters: list[Tensor], grads: list[Tensor], **arguments: Any) -> None:
     try:
         torch.ops.fused_optim.step("scale", grads, grads, [], _IN_PLACE, **arguments)
-    except RuntimeError as error:
-        if "overlap" not in str(error):  # an op cannot raise a type of its own
-            raise
+    except _C.OverlapError:
         # Autograd can give two parameters the same memory for their gradients. Scaling it once for
         # each would be wrong, so each gets its own.
         copies = {param: param.grad.clone() for param in parameters if param.grad is not None}
