@@ -331,9 +331,9 @@ def test_sgd_after_a_skipped_first_step_starts_afresh(device):
     ("short", "options", "text"),
     [
         (1, {}, "2 parameters, but grads has 1"),
-        (3, {}, "2 parameters, but exp_avg_sqs has 1"),
-        (5, {}, "2 parameters, but state_steps has 1"),
-        (4, {"amsgrad": True}, "max_exp_avg_sqs has 0"),
+        (3, {}, "2 parameters, but the list of exp_avg_sq has 1"),
+        (5, {}, "2 parameters, but the list of step has 1"),
+        (4, {"amsgrad": True}, "max_exp_avg_sq has 0"),
         (4, {"differentiable": True}, "differentiable"),
     ],
 )

@@ -29,10 +29,10 @@ def adadelta(
         "adadelta",
         params,
         grads,
-        {"square_avgs": square_avgs, "acc_deltas": acc_deltas},
-        {"state_steps": state_steps},
+        {"square_avg": square_avgs, "acc_delta": acc_deltas},
+        {"step": state_steps},
         common_options(lr, weight_decay, maximize),
-        [rho, eps],
+        {"rho": rho, "eps": eps},
         differentiable,
         stochastic_rounding,
     )

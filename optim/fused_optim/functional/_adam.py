@@ -32,20 +32,20 @@ def adam(
     maximize: bool,
 ) -> None:
     """`torch.optim.adam.adam`, fused."""
-    arrays = {"exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs}
+    arrays = {"exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs}
     if amsgrad:
-        arrays["max_exp_avg_sqs"] = max_exp_avg_sqs
+        arrays["max_exp_avg_sq"] = max_exp_avg_sqs
     common = common_options(lr, weight_decay, maximize, decoupled_weight_decay)
-    common.append(beta1)  # the betas come next, and may be tensors too
-    common.append(beta2)
+    common["beta1"] = beta1
+    common["beta2"] = beta2
     run(
         "adam",
         params,
         grads,
         arrays,
-        {"state_steps": state_steps},
+        {"step": state_steps},
         common,
-        [eps, float(amsgrad)],
+        {"eps": eps, "amsgrad": float(amsgrad)},
         differentiable,
         stochastic_rounding,
         grad_scale,

@@ -30,10 +30,10 @@ def adamax(
         "adamax",
         params,
         grads,
-        {"exp_avgs": exp_avgs, "exp_infs": exp_infs},
-        {"state_steps": state_steps},
+        {"exp_avg": exp_avgs, "exp_inf": exp_infs},
+        {"step": state_steps},
         common_options(lr, weight_decay, maximize),
-        [beta1, beta2, eps],
+        {"beta1": beta1, "beta2": beta2, "eps": eps},
         differentiable,
         stochastic_rounding,
     )

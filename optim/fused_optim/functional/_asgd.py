@@ -30,10 +30,10 @@ def asgd(
         "asgd",
         params,
         grads,
-        {"axs": axs},
-        {"state_steps": state_steps, "etas": etas, "mus": mus},
+        {"ax": axs},
+        {"step": state_steps, "eta": etas, "mu": mus},
         common_options(lr, weight_decay, maximize),
-        [lambd, alpha, t0],
+        {"lambd": lambd, "alpha": alpha, "t0": t0},
         differentiable,
         stochastic_rounding,
     )

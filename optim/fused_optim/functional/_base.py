@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._jit_internal import _qualified_name, createResolutionCallbackForClassMethods
 from torch.jit._recursive import _compile_and_register_class
 
+from fused_optim import _dtypes
 from fused_optim.functional._call import check_length, new_array
 
 Class = TypeVar("Class", bound=type)
@@ -62,7 +63,9 @@ class FunctionalOptimizer(ABC):
 
     def _counted_state(self, param: Tensor, arrays: dict[str, float]) -> dict[str, Tensor]:
         """A count of 0, and arrays that start at the given values."""
-        state = {"step": torch.zeros([], dtype=torch.float32, device=param.device)}
+        # Float32 stops counting at 2**24, which would freeze the noise of stochastic rounding.
+        dtype = torch.float32 if _dtypes.wide(param) == param.dtype else torch.float64
+        state = {"step": torch.zeros([], dtype=dtype, device=param.device)}
         for key, value in arrays.items():
             state[key] = new_array(param, value)
         return state

@@ -13,15 +13,15 @@ def common_options(
     maximize: bool,
     decoupled_weight_decay: bool = False,
     given_step: int = 0,
-) -> list[float | Tensor]:
-    """The start of the op's `options`. A rule's own follow, in the order of its FO_OPTIONS."""
-    options: list[float | Tensor] = [
-        lr,
-        weight_decay,
-        float(decoupled_weight_decay),
-        float(maximize),
-        float(given_step),
-    ]
+) -> dict[str, float | Tensor]:
+    """The options that every rule has. Unlike its own, they may be tensors in TorchScript."""
+    options: dict[str, float | Tensor] = {
+        "lr": lr,
+        "weight_decay": weight_decay,
+        "decoupled_weight_decay": float(decoupled_weight_decay),
+        "maximize": float(maximize),
+        "given_step": float(given_step),
+    }
     return options
 
 
@@ -49,26 +49,14 @@ def check_length(name: str, length: int, params: list[Tensor]) -> None:
         )
 
 
-def _interleaved(params: list[Tensor], columns: list[list[Tensor]]) -> list[Tensor]:
-    width = len(columns)
-    state = params * width
-    for offset, column in enumerate(columns):
-        for index, tensor in enumerate(column):
-            state[index * width + offset] = tensor
-    return state
-
-
-def _stray_counters(
-    params: list[Tensor], columns: list[list[Tensor]], first: int
-) -> dict[str, list[int]]:
-    """The counters that the op would refuse: their places in its `state`, by parameter's device."""
+def _stray_counters(params: list[Tensor], state: list[Tensor], first: int) -> dict[str, list[int]]:
+    """The counters that the op would refuse: their places in `state`, by parameter's device."""
     strays: dict[str, list[int]] = {}
-    for offset in range(first, len(columns)):
-        for index, counter in enumerate(columns[offset]):
-            if (params[index].is_cuda and counter.is_cpu) or not counter.is_floating_point():
-                none: list[int] = []
-                places = strays.setdefault(str(params[index].device), none)
-                places.append(index * len(columns) + offset)
+    for place in range(first, len(state)):
+        param, counter = params[place % len(params)], state[place]
+        if (param.is_cuda and counter.is_cpu) or not counter.is_floating_point():
+            none: list[int] = []
+            strays.setdefault(str(param.device), none).append(place)
     return strays
 
 
@@ -78,45 +66,46 @@ def run(
     grads: list[Tensor],
     arrays: dict[str, list[Tensor]],
     counters: dict[str, list[Tensor]],
-    common: list[float | Tensor],
-    own: list[float],
+    common: dict[str, float | Tensor],
+    own: dict[str, float],
     differentiable: bool,
     stochastic_rounding: bool,
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> None:
-    """`arrays` and `counters` are in the op's order, under the names of the caller's arguments."""
+    """State and options go by the rule's own names, in any order."""
     if differentiable:
         raise ValueError(
             "fused_optim: the kernels run outside autograd; for differentiable=True, "
             "call the function of the same name in torch.optim"
         )
     check_length("grads", len(grads), params)
-    columns: list[list[Tensor]] = []
+    keys: list[str] = []
+    state: list[Tensor] = []
     for lists in [arrays, counters]:
-        for name, column in lists.items():
-            check_length(name, len(column), params)
-            columns.append(column)
-    state = _interleaved(params, columns)
+        for key, column in lists.items():
+            check_length("the list of " + key, len(column), params)
+            keys.append(key)
+            state += column
 
     options: list[float] = []
     tensors: list[Tensor] = []
     positions: list[int] = []
-    for position, option in enumerate(common):
+    for position, option in enumerate(common.values()):
         if isinstance(option, Tensor):
             tensors.append(option)
             positions.append(position)
             options.append(0.0)
         else:
             options.append(float(option))
-    options += own
+    options += list(own.values())
     if omitted() in options:
         raise ValueError("fused_optim: the call lacks a required keyword argument")
 
     # Torch keeps a GPU parameter's counters on the CPU. They go over and back in one copy each way.
     borrowed: list[tuple[list[Tensor], Tensor]] = []
-    for places in _stray_counters(params, columns, len(arrays)).values():
-        device = params[places[0] // len(columns)].device
+    for places in _stray_counters(params, state, len(arrays) * len(params)).values():
+        device = params[places[0] % len(params)].device
         originals = [state[place] for place in places]
         copies = torch.stack([each.reshape([]) for each in originals]).to(device, torch.float64)
         for index, copy in enumerate(copies.unbind()):
@@ -131,9 +120,12 @@ def run(
         options,
         tensors,
         positions,
-        stages=[0.0, 0.0, 0.0, 1.0, -1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, float(stochastic_rounding)],
+        stages=[float(stochastic_rounding)],
         grad_scale=grad_scale,
         found_inf=found_inf,
+        option_names=list(common.keys()) + list(own.keys()),
+        state_keys=keys,
+        stage_names=["stochastic_rounding"],
     )
     for originals, copies in borrowed:
         for index, value in enumerate(copies.cpu().unbind()):

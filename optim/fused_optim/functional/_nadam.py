@@ -32,10 +32,10 @@ def nadam(
         "nadam",
         params,
         grads,
-        {"exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs},
-        {"state_steps": state_steps, "mu_products": mu_products},
+        {"exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs},
+        {"step": state_steps, "mu_product": mu_products},
         common_options(lr, weight_decay, maximize, decoupled_weight_decay),
-        [beta1, beta2, eps, momentum_decay],
+        {"beta1": beta1, "beta2": beta2, "eps": eps, "momentum_decay": momentum_decay},
         differentiable,
         stochastic_rounding,
     )

@@ -30,10 +30,10 @@ def radam(
         "radam",
         params,
         grads,
-        {"exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs},
-        {"state_steps": state_steps},
+        {"exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs},
+        {"step": state_steps},
         common_options(lr, weight_decay, maximize, decoupled_weight_decay),
-        [beta1, beta2, eps],
+        {"beta1": beta1, "beta2": beta2, "eps": eps},
         differentiable,
         stochastic_rounding,
     )

@@ -29,19 +29,19 @@ def rmsprop(
     centered: bool,
 ) -> None:
     """`torch.optim.rmsprop.rmsprop`, fused."""
-    arrays = {"square_avgs": square_avgs}
+    arrays = {"square_avg": square_avgs}
     if momentum != 0:
-        arrays["momentum_buffer_list"] = momentum_buffer_list
+        arrays["momentum_buffer"] = momentum_buffer_list
     if centered:
-        arrays["grad_avgs"] = grad_avgs
+        arrays["grad_avg"] = grad_avgs
     run(
         "rmsprop",
         params,
         grads,
         arrays,
-        {"state_steps": state_steps},
+        {"step": state_steps},
         common_options(lr, weight_decay, maximize),
-        [alpha, eps, momentum, float(centered)],
+        {"alpha": alpha, "eps": eps, "momentum": momentum, "centered": float(centered)},
         differentiable,
         stochastic_rounding,
     )

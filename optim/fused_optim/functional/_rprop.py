@@ -29,10 +29,15 @@ def rprop(
         "rprop",
         params,
         grads,
-        {"prevs": prevs, "step_sizes": step_sizes},
-        {"state_steps": state_steps},
+        {"prev": prevs, "step_size": step_sizes},
+        {"step": state_steps},
         common_options(0.0, 0.0, maximize),
-        [etaminus, etaplus, step_size_min, step_size_max],
+        {
+            "eta_minus": etaminus,
+            "eta_plus": etaplus,
+            "step_size_min": step_size_min,
+            "step_size_max": step_size_max,
+        },
         differentiable,
         stochastic_rounding,
     )

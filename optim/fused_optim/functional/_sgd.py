@@ -45,7 +45,7 @@ def sgd(
                 starts = True
                 buffer = new_array(params[index], 0.0)
             buffers.append(buffer)
-        arrays["momentum_buffer_list"] = buffers
+        arrays["momentum_buffer"] = buffers
     if step == 0:
         step = rounding_step(buffers)
     elif momentum != 0:
@@ -53,9 +53,9 @@ def sgd(
     if starts:
         # Counts made for this call tell the kernel which buffers take their first gradient.
         counts = [0 if buffer is None else step - 1 for buffer in momentum_buffer_list]
-        counters["state_steps"] = list(torch.tensor(counts).unbind())
+        counters["step"] = list(torch.tensor(counts).unbind())
     common = common_options(lr, weight_decay, maximize, given_step=0 if starts else step)
-    own = [momentum, dampening, float(nesterov)]
+    own = {"momentum": momentum, "dampening": dampening, "nesterov": float(nesterov)}
     run(
         "sgd",
         params,

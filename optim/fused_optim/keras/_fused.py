@@ -75,15 +75,13 @@ class FusedKerasOptimizer(Optimizer):
     def _rule_options(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _slots(self) -> list[Variables]:
+    def _slots(self) -> dict[str, Variables]:
         """For each of the rule's arrays in use, a list with an entry for every model variable."""
         raise NotImplementedError
 
-    def _arrays(self, position: int) -> Variables:
-        return [slot[position] for slot in self._slots()]
-
-    def _scalars(self) -> Variables:
-        return []
+    def _scalars(self) -> dict[str, keras.Variable]:
+        """The rule's single numbers, which all variables share."""
+        return {}
 
     def _launch(self, layout: Layout, state: list[Tensor], launch: Launch) -> None:
         """A subclass converts here whatever Keras stores in another form than the rule does."""
@@ -147,7 +145,7 @@ class FusedKerasOptimizer(Optimizer):
         key = (
             [(id(variable), variable.overwrite_with_gradient) for variable in variables],
             missing,
-            [*map(id, self._slots())],
+            [*map(id, self._slots().values())],
             self.gradient_accumulation_steps,
             self.use_ema,
         )
@@ -155,7 +153,9 @@ class FusedKerasOptimizer(Optimizer):
             self._check_variables_are_known(variables)
             if not engine_takes(map(stored, self._trainable_variables)):
                 return None
-            layout = Layout(self, variables, missing, self._arrays, self._scalars())
+            count = len(self._trainable_variables)
+            shared = {name: [scalar] * count for name, scalar in self._scalars().items()}
+            layout = Layout(self, variables, missing, self._rule, self._slots() | shared)
             self.__dict__.update(_last_layout=layout, _layout_key=key)  # past Keras's tracker
         return self._last_layout
 

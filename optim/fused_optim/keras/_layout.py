@@ -1,11 +1,12 @@
 """Puts a Keras optimizer's variables in the order in which the op takes them."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import keras
 
+from fused_optim._descriptors import describe
 from fused_optim.keras._base import Optimizer, Variables
 
 
@@ -23,14 +24,14 @@ class Member(NamedTuple):
     variable: keras.Variable
     position: int  # among those that the optimizer was built on
     role: Role
-    state: range  # its part of the op's `state`
+    places: dict[str, int]  # in the op's `state`, by key
 
 
 class Layout:
     """For one choice of variables with gradients. It holds no tensors, so it outlives theirs.
 
     `given` are the caller's variables, and `missing` says which of them have no gradient.
-    `arrays` gives the rule's arrays for the variable at a position, and `scalars` are the rule's.
+    `slots` has, for each state key of `rule` in use, an entry for every variable of the model.
     """
 
     def __init__(
@@ -38,8 +39,8 @@ class Layout:
         optimizer: Optimizer,
         given: Variables,
         missing: Sequence[bool],
-        arrays: Callable[[int], Variables],
-        scalars: Variables,
+        rule: str,
+        slots: Mapping[str, Variables],
     ) -> None:
         # Indices here are into the caller's gradients.
         present = [(index, variable) for index, variable in enumerate(given) if not missing[index]]
@@ -57,20 +58,23 @@ class Layout:
 
         accumulates = optimizer.gradient_accumulation_steps
         idle = Role.ACCUMULATING if accumulates else Role.AVERAGED
+        slots = dict(slots)
+        if accumulates:
+            slots["accumulated_grad"] = optimizer._accumulated_gradients
+        if optimizer.use_ema:
+            slots["ema"] = optimizer._model_variables_moving_average
+        in_use = [traits for key, traits in describe(rule).states.items() if key in slots]
         self.members: list[Member] = []
         self.state: list[keras.Variable] = []
         for index, variable in ordered:
-            position, start = optimizer._get_variable_index(variable), len(self.state)
+            position = optimizer._get_variable_index(variable)
             role = idle if index is None else Role.HAS_GRAD
-            if role != Role.AVERAGED:
-                self.state += arrays(position)
-            if accumulates:
-                self.state.append(optimizer._accumulated_gradients[position])
-            if optimizer.use_ema:
-                self.state.append(optimizer._model_variables_moving_average[position])
-            if role != Role.AVERAGED:
-                self.state += scalars
-            self.members.append(Member(variable, position, role, range(start, len(self.state))))
+            places = {}
+            for traits in in_use:
+                if traits.is_for(variable.ndim) and (traits.of_stage or role != Role.AVERAGED):
+                    places[traits.key] = len(self.state)
+                    self.state.append(slots[traits.key][position])
+            self.members.append(Member(variable, position, role, places))
         self.roles = [int(member.role) for member in self.members]
 
     def _others(self, optimizer: Optimizer) -> Variables:

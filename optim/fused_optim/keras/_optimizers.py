@@ -18,6 +18,10 @@ def _moment_options(optimizer: FusedKerasOptimizer) -> dict[str, Any]:
     return {"beta1": optimizer.beta_1, "beta2": optimizer.beta_2, "eps": optimizer.epsilon}
 
 
+def _moments(optimizer: FusedKerasOptimizer) -> dict[str, Variables]:
+    return {"exp_avg": optimizer._momentums, "exp_avg_sq": optimizer._velocities}
+
+
 @serializable
 class SGD(FusedKerasOptimizer, keras.optimizers.SGD):
     """`keras.optimizers.SGD`, fused. The learning rate is inside the momentum."""
@@ -27,8 +31,8 @@ class SGD(FusedKerasOptimizer, keras.optimizers.SGD):
     def _rule_options(self) -> dict[str, Any]:
         return {"momentum": self.momentum, "nesterov": self.nesterov, "lr_in_buffer": True}
 
-    def _slots(self) -> list[Variables]:
-        return [self.momentums] if self.momentum != 0 else []
+    def _slots(self) -> dict[str, Variables]:
+        return {"momentum_buffer": self.momentums} if self.momentum != 0 else {}
 
 
 @serializable
@@ -48,12 +52,12 @@ class RMSprop(FusedKerasOptimizer, keras.optimizers.RMSprop):
             "lr_in_buffer": True,
         }
 
-    def _slots(self) -> list[Variables]:
-        return [
-            self._velocities,
-            *([self._momentums] if self.momentum != 0 else []),
-            *([self._average_gradients] if self.centered else []),
-        ]
+    def _slots(self) -> dict[str, Variables]:
+        return {
+            "square_avg": self._velocities,
+            **({"momentum_buffer": self._momentums} if self.momentum != 0 else {}),
+            **({"grad_avg": self._average_gradients} if self.centered else {}),
+        }
 
 
 @serializable
@@ -65,8 +69,8 @@ class Adagrad(FusedKerasOptimizer, keras.optimizers.Adagrad):
     def _rule_options(self) -> dict[str, Any]:
         return {"eps": self.epsilon, "eps_inside_sqrt": True}
 
-    def _slots(self) -> list[Variables]:
-        return [self._accumulators]
+    def _slots(self) -> dict[str, Variables]:
+        return {"sum": self._accumulators}
 
 
 @serializable
@@ -78,8 +82,8 @@ class Adadelta(FusedKerasOptimizer, keras.optimizers.Adadelta):
     def _rule_options(self) -> dict[str, Any]:
         return {"rho": self.rho, "eps": self.epsilon}
 
-    def _slots(self) -> list[Variables]:
-        return [self._accumulated_grads, self._accumulated_delta_vars]
+    def _slots(self) -> dict[str, Variables]:
+        return {"square_avg": self._accumulated_grads, "acc_delta": self._accumulated_delta_vars}
 
 
 @serializable
@@ -91,8 +95,8 @@ class Adam(FusedKerasOptimizer, keras.optimizers.Adam):
     def _rule_options(self) -> dict[str, Any]:
         return {**_moment_options(self), "amsgrad": self.amsgrad, "eps_before_correction": True}
 
-    def _slots(self) -> list[Variables]:
-        return [self._momentums, self._velocities, *([self._velocity_hats] if self.amsgrad else [])]
+    def _slots(self) -> dict[str, Variables]:
+        return _moments(self) | ({"max_exp_avg_sq": self._velocity_hats} if self.amsgrad else {})
 
 
 @serializable
@@ -109,8 +113,8 @@ class Adamax(FusedKerasOptimizer, keras.optimizers.Adamax):
     def _rule_options(self) -> dict[str, Any]:
         return {**_moment_options(self), "eps_outside_max": True}
 
-    def _slots(self) -> list[Variables]:
-        return [self._m, self._u]
+    def _slots(self) -> dict[str, Variables]:
+        return {"exp_avg": self._m, "exp_inf": self._u}
 
 
 @serializable
@@ -122,11 +126,11 @@ class Nadam(FusedKerasOptimizer, keras.optimizers.Nadam):
     def _rule_options(self) -> dict[str, Any]:
         return {**_moment_options(self), "momentum_decay": 1}
 
-    def _slots(self) -> list[Variables]:
-        return [self._momentums, self._velocities]
+    def _slots(self) -> dict[str, Variables]:
+        return _moments(self)
 
-    def _scalars(self) -> Variables:
-        return [self._u_product]
+    def _scalars(self) -> dict[str, keras.Variable]:
+        return {"mu_product": self._u_product}
 
     def _launch(self, layout: Layout, state: list[Tensor], launch: Launch) -> None:
         # The rule advances a product of momenta for each tensor; Keras shares one among all.
@@ -135,9 +139,9 @@ class Nadam(FusedKerasOptimizer, keras.optimizers.Nadam):
         shared = shared.detach()
         copies = shared.to(torch.promote_types(shared.dtype, torch.float32)).repeat(len(members))
         for member, copy in zip(members, copies.unbind(), strict=True):
-            state[member.state[-1]] = copy
+            state[member.places["mu_product"]] = copy
         launch(state)
-        shared.copy_(state[layout.members[layout.roles.index(Role.HAS_GRAD)].state[-1]])
+        shared.copy_(state[layout.members[layout.roles.index(Role.HAS_GRAD)].places["mu_product"]])
 
 
 @serializable
@@ -149,8 +153,8 @@ class Lion(FusedKerasOptimizer, keras.optimizers.Lion):
     def _rule_options(self) -> dict[str, Any]:
         return {"beta1": self.beta_1, "beta2": self.beta_2}
 
-    def _slots(self) -> list[Variables]:
-        return [self._momentums]
+    def _slots(self) -> dict[str, Variables]:
+        return {"exp_avg": self._momentums}
 
 
 @serializable
@@ -168,8 +172,8 @@ class Ftrl(FusedKerasOptimizer, keras.optimizers.Ftrl):
             "beta": self.beta,
         }
 
-    def _slots(self) -> list[Variables]:
-        return [self._accumulators, self._linears]
+    def _slots(self) -> dict[str, Variables]:
+        return {"accumulator": self._accumulators, "linear": self._linears}
 
 
 @serializable
@@ -182,8 +186,8 @@ class Lamb(FusedKerasOptimizer, keras.optimizers.Lamb):
         always = {"bias_correction": True, "grad_averaging": True, "use_nvlamb": True}
         return {**_moment_options(self), **always}
 
-    def _slots(self) -> list[Variables]:
-        return [self._momentums, self._velocities]
+    def _slots(self) -> dict[str, Variables]:
+        return _moments(self)
 
 
 @serializable
@@ -201,19 +205,16 @@ class Adafactor(FusedKerasOptimizer, keras.optimizers.Adafactor):
             "d": self.clip_threshold,
         }
 
-    def _slots(self) -> list[Variables]:
-        return [self._v, self._r, self._c]
-
-    def _arrays(self, position: int) -> Variables:
-        whole, *factors = super()._arrays(position)
-        return factors if whole.ndim > 1 else [whole]
+    def _slots(self) -> dict[str, Variables]:
+        return {"variance": self._v, "row_var": self._r, "col_var": self._c}
 
     def _launch(self, layout: Layout, state: list[Tensor], launch: Launch) -> None:
         updated = []
-        for variable, position, role, places in layout.members:
-            if variable.ndim > 1 and role != Role.AVERAGED:
-                rows = state[places[0]] = state[places[0]].unsqueeze(-1)
-                columns = state[places[1]] = state[places[1]].unsqueeze(-2)
+        for _, position, role, places in layout.members:
+            if "row_var" in places:
+                row, column = places["row_var"], places["col_var"]
+                rows = state[row] = state[row].unsqueeze(-1)
+                columns = state[column] = state[column].unsqueeze(-2)
                 if role == Role.HAS_GRAD:
                     updated.append((rows, columns, self._v[position]))
         launch(state)
