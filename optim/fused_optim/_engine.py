@@ -205,7 +205,8 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
         """
         if self._grad_norm is None:
             return None
-        first = next(param for group in self.param_groups for param in group["params"])
+        params = (param for group in self.param_groups for param in group["params"])
+        first = next(params, torch.empty(0))  # ZeRO may leave a rank none
         return self._grad_norm.to(_dtypes.wide(first).to_real(), copy=True)
 
     def __getstate__(self) -> dict[str, Any]:

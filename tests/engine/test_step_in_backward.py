@@ -1,10 +1,12 @@
 """step_in_backward gives the result of ordinary steps, with no gradient left in memory."""
 
+import collections
 import copy
 import gc
 import subprocess
 import sys
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -162,7 +164,7 @@ def test_refuses_to_step_the_averages():
         assert_refused(optimizer, lambda: model().backward(), "inside ema_weights")
 
 
-@pytest.mark.parametrize("calls_step", [True], ids=["with step()"])
+@pytest.mark.parametrize("calls_step", [False, True], ids=["alone", "with step()"])
 @pytest.mark.parametrize(
     "make",
     [
@@ -245,21 +247,19 @@ def test_a_parameter_follows_its_group_through_edits():
 
 def test_passes_in_two_threads():
     """As a model on two devices has."""
-    halves = [make_params(shapes=[(2,)] * 300) for _ in range(2)]
+
+    class Preempted(collections.defaultdict):
+        def values(self):
+            for value in super().values():
+                time.sleep(1e-3)
+                yield value
+
+    halves = [make_params(shapes=[(2,)] * 50) for _ in range(2)]
     optimizer = fused_optim.Adam(halves[0] + halves[1])
-    losses = [torch.stack(half).sum() for half in halves]
-    threads = [threading.Thread(target=loss.backward) for loss in losses]
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        with step_in_backward(optimizer):
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join()
-    finally:
-        sys.setswitchinterval(interval)
-    assert [state["step"] for state in optimizer.state.values()] == [1] * 600
+    optimizer.state = Preempted(dict)
+    with step_in_backward(optimizer), ThreadPoolExecutor(2) as pool:
+        list(pool.map(torch.Tensor.backward, [torch.stack(half).sum() for half in halves]))
+    assert [optimizer.state[param]["step"] for half in halves for param in half] == [1] * 100
 
 
 def test_the_first_pass_does_not_read_all_state_for_each_parameter():

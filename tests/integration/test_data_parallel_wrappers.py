@@ -89,7 +89,12 @@ def no_sync_when_compiled():
 
 
 @pytest.mark.parametrize(
-    "check", [evaluation_between_the_pass_and_the_step, no_sync_under_zero, no_sync_when_compiled]
+    "check",
+    [
+        evaluation_between_the_pass_and_the_step,
+        no_sync_under_zero,
+        pytest.param(no_sync_when_compiled, marks=pytest.mark.slow),
+    ],
 )
 def test_no_sync(check):
     two_ranks().run(check)

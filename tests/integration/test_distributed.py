@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.testing import assert_close
 
 import fused_optim
+import fused_optim.apex
 from cases import ONE_EACH, Case
 from composed import ALL
 from helpers import assert_identical, make_params, set_grads
@@ -204,6 +205,20 @@ def evaluation_sees_the_averages_and_leaves_no_trace():
 
 def test_ema_weights_under_fsdp(two):
     two.run(evaluation_sees_the_averages_and_leaves_no_trace)
+
+
+def a_count_in_groups_advances_once_for_each_pass():
+    model = make_model()
+    fully_shard(model[2], mesh=init_device_mesh("cpu", (2,)))
+    optimizer = fused_optim.apex.FusedAdam(sharded(model).parameters())
+    with fused_optim.step_in_backward(optimizer):
+        for _ in range(3):
+            model(torch.ones(5, dtype=torch.float64)).sum().backward()
+    assert optimizer.param_groups[0]["step"] == 3
+
+
+def test_step_in_backward_under_fsdp(two):
+    two.run(a_count_in_groups_advances_once_for_each_pass)
 
 
 OPTIONS = {"lr": 0.01, "master_weights": True, "accumulation_steps": 3, "ema_decay": 0.5}

@@ -20,7 +20,7 @@ from cases import ONE_EACH, Case
 from composed import ALL
 from fused_optim._state import local
 from helpers import assert_identical, assert_matches, params_of, set_grads, train
-from ranks import Ranks
+from ranks import two_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 MASTER = {"master_weights": True}
@@ -144,10 +144,8 @@ def mixed_dtypes_come_back(options):
 
 
 @pytest.fixture(scope="module")
-def two(tmp_path_factory):
-    ranks = Ranks(2, tmp_path_factory.mktemp("ranks"))
-    yield ranks
-    ranks.close()
+def two():
+    return two_ranks()
 
 
 @pytest.mark.xdist_group("ranks")

@@ -185,6 +185,7 @@ class Fabric(Plain):
         import lightning
 
         self.fabric = lightning.Fabric(accelerator="cpu", **lightning_ranks())
+        self.fabric.launch()
 
     def make_optimizer(self):
         self.model, self.optimizer = self.fabric.setup(self.model, super().make_optimizer())
