@@ -1,7 +1,7 @@
-"""setuptools' build backend, except that it compiles against the torch that is already installed.
+"""setuptools' build backend, except that it looks at the environment to learn what it needs.
 
-Were torch among the build requirements, an isolated build would fetch the newest release. Asking
-for the installed version would not do either: no default index has 2.13.0+cpu, or a nightly.
+torch is never among the build requirements: an isolated build would fetch the newest release, and
+no default index has 2.13.0+cpu, or a nightly. NVIDIA's compiler is, where the machine lacks one.
 """
 
 import tomllib
@@ -15,7 +15,9 @@ from setuptools.build_meta import (
     prepare_metadata_for_build_wheel,
 )
 
-from tools.native_build import ROOT, find_torch
+from tools import cuda_toolkit
+from tools.native_build import ROOT
+from tools.package_build import choose_toolkit, cuda_version, find_torches
 
 __all__ = [
     "build_editable",
@@ -29,18 +31,20 @@ __all__ = [
 
 
 def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
-    """torch, only if there is none: the installer then picks the same release to run with."""
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     (needed,) = (each for each in map(Requirement, dependencies) if each.name == "torch")
-    if (torch := find_torch()) is None:
-        return [str(needed)]
-    if not needed.specifier.contains(torch.version, prereleases=True):
-        # To go on would let the installer replace it.
-        raise SystemExit(
-            f"fused_optim needs {needed}, but this environment has torch {torch.version}. "
-            "Upgrade torch first."
-        )
-    return []
+    for torch in (torches := find_torches()):
+        if not needed.specifier.contains(torch.version, prereleases=True):
+            # To go on would let the installer replace it.
+            raise SystemExit(
+                f"fused_optim needs {needed}, but this environment has torch {torch.version}. "
+                "Upgrade torch first."
+            )
+    if (version := cuda_version(torches)) is None or cuda_toolkit.is_turned_off():
+        return []
+    if isinstance(choose_toolkit(torches), cuda_toolkit.Toolkit):
+        return []
+    return cuda_toolkit.pypi_requirements(version)
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

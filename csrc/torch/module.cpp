@@ -106,13 +106,14 @@ PYBIND11_MODULE(_C, module) {
     module.def("step_groups", step_groups);
     module.def("describe_rule", describe_rule);
     module.def("supported_isas", supported_isas);
+    module.def("why_no_kernels", why_no_kernels);
     module.def("select_isa", select_isa);
     module.def("load_cuda_on_host", load_cuda_on_host);
     py::dict settings;
     for (const fo_setting &setting : fo_settings) settings[setting.name] = setting.off;
     module.attr("settings") = settings;
-    module.attr("torch_version") = FO_TORCH_VERSION;
-    module.attr("cuda_architectures") = FO_CUDA_ARCHITECTURES;
+    module.attr("cuda_toolkit") = fo_cuda.toolkit;
+    module.attr("cuda_architectures") = fo_cuda.architectures;
 }
 
 } // namespace fused_optim

@@ -3,12 +3,9 @@
 #include <atomic>
 
 #include <ATen/Parallel.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
-#ifdef FO_WITH_CUDA
-#include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAStream.h>
-#endif
 
 namespace fused_optim {
 namespace {
@@ -38,10 +35,10 @@ void enter(void *context, const fo_device *device) {
 void *allocate(void *context, const fo_device *device, size_t bytes) {
     if (!device || (device->is_host && bytes <= 64))
         return self(context).host_memory.allocate(bytes, 16);
-    c10::Allocator *allocator = c10::GetCPUAllocator();
-#ifdef FO_WITH_CUDA
-    if (!device->is_host) allocator = c10::cuda::CUDACachingAllocator::get();
-#endif
+    // Unlike c10::GetAllocator, the hooks follow torch.cuda.memory.change_current_allocator.
+    c10::Allocator *allocator = device->is_host
+                                    ? c10::GetCPUAllocator()
+                                    : at::detail::getCUDAHooks().getCUDADeviceAllocator();
     enter(context, device);
     return self(context).device_memory.emplace_back(allocator->allocate(bytes)).mutable_get();
 }
@@ -57,7 +54,27 @@ const void *fetch(void *context, const void *handle, const fo_device *device, in
         .const_data_ptr();
 }
 
+const char *obstacle_on(c10::Device gpu) {
+    if (at::detail::getCUDAHooks().hasROCM()) return "it has none for AMD GPUs (ROCm)";
+    c10::OptionalDeviceGuard current;
+    if (fo_cuda.backend) current.reset_device(gpu);
+    return fo_cuda_obstacle();
+}
+
 } // namespace
+
+const char *why_no_kernels(c10::Device id) {
+    if (id.is_cpu()) return nullptr;
+    if (!id.is_cuda()) return "it has them only for CPUs and NVIDIA GPUs";
+    // By device index: null until it has been asked, and empty if there is no obstacle.
+    static std::array<std::atomic<const char *>, 256> answers;
+    std::atomic<const char *> &known = answers[static_cast<uint8_t>(id.index())];
+    if (!known) {
+        const char *obstacle = obstacle_on(id);
+        known = obstacle ? obstacle : "";
+    }
+    return *known ? known.load() : nullptr;
+}
 
 void set_cpu_backend(const fo_backend *backend) { cpu_backend() = backend; }
 
@@ -71,19 +88,15 @@ const fo_device *Services::device(c10::Device id) {
         if (known.id == id) return &known;
     TORCH_CHECK(id.is_cpu() || id.is_cuda(),
                 "fused_optim has kernels for CPU and CUDA tensors, not for ", id);
+    TORCH_CHECK(!why_no_kernels(id), "fused_optim has no kernels for ", id, ": ",
+                why_no_kernels(id), ". Nothing was changed.");
     Device &made = devices.emplace_back(
         Device{{cpu_backend(), {parallel_for}, id.is_cpu()}, id, id.is_cpu() ? "cpu" : id.str()});
     made.name = made.text.c_str();
     if (id.is_cpu()) return &made;
-#ifdef FO_WITH_CUDA
-    made.backend = &fo_cuda_backend;
-    made.runtime.cuda_stream = c10::cuda::getCurrentCUDAStream(id.index()).stream();
+    made.backend = fo_cuda.backend;
+    made.runtime.cuda_stream = c10::impl::VirtualGuardImpl(id.type()).getStream(id).native_handle();
     return &made;
-#else
-    TORCH_CHECK(false, "fused_optim was built without CUDA, but a parameter is on ", id,
-                ". Put the CUDA Toolkit's nvcc on PATH (or set CUDA_HOME), and rebuild with the "
-                "command that `python -m fused_optim` prints.");
-#endif
 }
 
 const fo_services Services::table = {

@@ -12,6 +12,9 @@ namespace fused_optim {
 // The fastest instruction set is in use until this is called.
 void set_cpu_backend(const fo_backend *backend);
 
+// Null for a device that this build's kernels run on. It completes "has no kernels for cuda:0: ".
+const char *why_no_kernels(c10::Device id);
+
 struct Device : fo_device {
     c10::Device id;
     std::string text;

@@ -5,6 +5,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "torch/binding.h"
+#include "torch/services.h"
 
 namespace fused_optim {
 namespace {
@@ -31,7 +32,7 @@ bool dispatches_itself(const at::Tensor &tensor) {
     return tensor.key_set().has(c10::DispatchKey::Python);
 }
 bool has_kernels(const at::Tensor &param) {
-    return (param.is_cpu() || param.is_cuda()) && !dispatches_itself(param);
+    return !dispatches_itself(param) && (param.is_cpu() || !why_no_kernels(param.device()));
 }
 
 // Counters may arrive as numbers, or on another device. Python mends those.

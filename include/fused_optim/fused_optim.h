@@ -2,5 +2,6 @@
 #pragma once
 
 #include "fused_optim/job.h"
+#include "fused_optim/library.h"
 #include "fused_optim/rules.h"
 #include "fused_optim/step.h"

@@ -1,12 +1,32 @@
 """Hands torch's own code the parameters that have no kernels: `differentiable=True`, devices
-other than CPU and CUDA, and tensor subclasses that dispatch for themselves."""
+that this build does not serve, and tensor subclasses that dispatch for themselves."""
 
+import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from fused_optim._native import _C
 from fused_optim._rule import Group
+from fused_optim._state import PLAIN_TYPES, local
+
+
+def _obstacle(group: Group, param: torch.Tensor) -> str | None:
+    """Why there are no kernels for a parameter's device, if nothing else keeps it from them."""
+    if group.get("differentiable") or param.is_meta or type(local(param)) not in PLAIN_TYPES:
+        return None
+    return _C.why_no_kernels(param.device)
+
+
+@functools.cache
+def _warn_once(device_type: str, obstacle: str) -> None:
+    warnings.warn(
+        f"fused_optim has no kernels for this {device_type} device: {obstacle}. Its parameters are "
+        "stepped by torch's own code. `python -m fused_optim` shows what was built.",
+        stacklevel=2,
+    )
 
 
 def torch_step(
@@ -26,10 +46,15 @@ def torch_step(
     )
     if namesake is torch.optim.Optimizer or own_options:
         lacking = ", ".join(own_options) or type(optimizer).__name__
+        obstacle = _obstacle(group, param)
+        why = f"fused_optim has no kernels for that device: {obstacle}. " if obstacle else ""
         raise RuntimeError(
-            f"fused_optim: {reason} needs torch's own code, which has no {lacking}. "
+            f"fused_optim: {reason} needs torch's own code, which has no {lacking}. {why}"
             "Nothing was changed."
         )
+    for group, param in {param.device: (group, param) for group, param in params}.values():
+        if obstacle := _obstacle(group, param):
+            _warn_once(param.device.type, obstacle)
 
     groups: dict[int, Group] = {}
     for group, param in params:

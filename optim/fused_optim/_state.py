@@ -8,6 +8,7 @@ import torch
 
 from fused_optim import _dtypes, _formats
 from fused_optim._base import OptimizerBase
+from fused_optim._native import _C
 from fused_optim._rule import Group, Rule, parameter_name
 
 State = dict[str, Any]
@@ -98,7 +99,9 @@ def shared_counts(groups: list[Group], states: dict[torch.Tensor, Any]) -> State
 def has_kernels(group: Group, param: torch.Tensor) -> bool:
     """False for a parameter that torch's own code steps, and whose state keeps torch's form."""
     return (
-        _is_ordinary(param) and (param.is_cpu or param.is_cuda) and not group.get("differentiable")
+        _is_ordinary(param)
+        and not _C.why_no_kernels(param.device)
+        and not group.get("differentiable")
     )
 
 

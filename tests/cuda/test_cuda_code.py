@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fused_optim._native import _C
+from fused_optim._native import _C, LIBRARY, PACKAGE
 from tools.native_build import ROOT
 
 pytestmark = pytest.mark.skipif("9.0" not in _C.cuda_architectures, reason="not built for sm_90")
@@ -25,7 +25,7 @@ def per_kernel(flag):
         flag,
         "-arch",
         "sm_90",
-        _C.__file__,
+        PACKAGE / LIBRARY,
     ]
     text = subprocess.check_output(command, env=os.environ | {"PATH": path}, text=True)
     parts = re.split(r"Function (?:: )?(_Z\w+)", text)
