@@ -8,6 +8,7 @@ from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
 from fused_optim import _submodules  # noqa: F401
 from fused_optim._backward import step_in_backward
 from fused_optim._clip import clip_grad_norm_
+from fused_optim._combined import Combined
 from fused_optim._optimizers.adadelta import Adadelta
 from fused_optim._optimizers.adafactor import Adafactor
 from fused_optim._optimizers.adagrad import Adagrad
@@ -38,6 +39,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Combined",
     "Ftrl",
     "Lion",
     "Muon",

@@ -28,6 +28,10 @@ class OptimizerBase(torch.optim.Optimizer):
         assert optimizer is not None
         return optimizer
 
+    def _member_of(self, group: dict[str, Any]) -> Any:
+        """The optimizer whose rule and state serve a group: this one, unless it is a `Combined`."""
+        return self
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(self._fresh_attributes() | vars(self))
         super().__setstate__(state)

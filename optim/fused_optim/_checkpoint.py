@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from fused_optim import _dtypes, _format1, _formats, _one_dtype, _options, _state
-from fused_optim._rule import Group
+from fused_optim._descriptors import StateTraits
+from fused_optim._rule import Group, Rule
 from fused_optim._state import State
 
 # Torch's loader would cast each entry to its parameter's dtype, but passes on unseen whatever is
@@ -23,13 +24,10 @@ class WithCheckpoints(_state.WithState, _options.WithOptions):
         It leaves out what torch has no place for: averages, an open accumulation window, and the
         extra bits of master weights.
         """
-        return _for_torch(self.param_groups, self.state_dict())
+        return _for_torch(self._rule, self.param_groups, self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        with (
-            self.register_state_dict_post_hook(_one_dtype.widen, prepend=True),
-            self.register_state_dict_post_hook(_dtypes.name_state_dtypes, prepend=True),
-        ):
+        with self.register_state_dict_post_hook(_fit_for_gathering, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -52,6 +50,20 @@ class WithCheckpoints(_state.WithState, _options.WithOptions):
         super().__setstate__(state)
 
 
+def _fit_for_gathering(optimizer: Any, checkpoint: dict[str, Any]) -> None:
+    """Meets what torch's distributed checkpoints demand, before the user's own hooks run."""
+    states = checkpoint["state"]
+    for group, saved in zip(optimizer.param_groups, checkpoint["param_groups"], strict=True):
+        if chosen := group.get("state_dtype"):  # they cannot gather a dtype
+            saved["state_dtype"] = str(chosen).removeprefix("torch.")
+        # If any parameter has state, they look for an entry for each.
+        if states and not _state.keeps_state(optimizer._member_of(group)._rule, group):
+            for param, saved_id in zip(group["params"], saved["params"], strict=True):
+                if param.requires_grad:
+                    states.setdefault(saved_id, {})
+    _one_dtype.widen(optimizer.param_groups, checkpoint)
+
+
 def has_same_sizes(groups: list[Group], saved_groups: list[Group]) -> bool:
     return [len(each["params"]) for each in groups] == [
         len(each["params"]) for each in saved_groups
@@ -67,10 +79,9 @@ def _prepared(optimizer: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
         optimizer._loaded_group(group, saved)
         for group, saved in zip(groups, checkpoint["param_groups"], strict=True)
     ]
-    _options.common_options(saved_groups)
+    _options.check_groups(saved_groups)
     for group in saved_groups:
-        if "state_dtype" in group:
-            group["state_dtype"] = _dtypes.of_state(group)
+        group.update(_options.options_in(group))  # with a dtype for its name
 
     loader = _Loader(optimizer, _format1.migrated(checkpoint["state"]))
     for group, saved_group in zip(groups, saved_groups, strict=True):
@@ -85,7 +96,7 @@ class _Loader:
     """
 
     def __init__(self, optimizer: WithCheckpoints, saved_states: dict[Any, Any]) -> None:
-        self._optimizer, self._rule = optimizer, optimizer._rule
+        self._optimizer = optimizer
         self._saved_states = saved_states
         self._left_to_torch = dict(saved_states)
         self._restored: list[tuple[torch.Tensor, State]] = []
@@ -125,15 +136,16 @@ class _Loader:
 
     def _usual_form(self, group: Group, param: torch.Tensor, saved: State) -> _Form | None:
         """How we would make these keys, if they are a whole state of arrays shaped like `param`."""
-        rule, form = self._rule, []
+        member = self._optimizer._member_of(group)
+        rule, form = member._rule, []
         if rule.is_factored or not saved.keys() >= rule.required(param.dim()):
             return None
         for key in saved:
             if key in rule.counters:
-                form.append((key, _dtypes.of_counter(key, group, param), True))
+                form.append((key, _dtypes.of_counter(rule.states[key], group, param), True))
             elif key in rule.arrays:
-                dtype = self._optimizer._array_dtype(key, group, param)
-                if dtype == torch.int8 or not _dtypes.fits(key, param, dtype):
+                dtype = member._array_dtype(key, group, param)
+                if dtype == torch.int8 or not _dtypes.fits(rule.states[key], param, dtype):
                     return None
                 form.append((key, dtype, False))
             else:
@@ -154,18 +166,19 @@ class _Loader:
 
     def _converted(self, group: Group, param: torch.Tensor, saved: State) -> tuple[State, State]:
         """The entries that the rule knows, and the others."""
-        if problem := _state.find_problem(self._rule, param, saved):
+        member = self._optimizer._member_of(group)
+        if problem := _state.find_problem(member._rule, param, saved):
             name = _state.name_among(self._optimizer.param_groups, param)
             raise ValueError(f"fused_optim: cannot load {name}: {problem}. Nothing was changed.")
         state, unknown = {}, {}
         for key, value in saved.items():
-            if value is not None and key in self._rule.counters:
-                state[key] = _state.new_counter(key, param, value, group)
-            elif value is not None and key in self._rule.arrays:
-                dtype = self._optimizer._array_dtype(key, group, param)
-                state[key] = _restored_array(key, group, param, value, dtype)
-            else:
+            if value is None or not (traits := member._rule.states.get(key)):
                 unknown[key] = value
+            elif traits.is_array:
+                dtype = member._array_dtype(key, group, param)
+                state[key] = _restored_array(traits, group, param, value, dtype)
+            else:
+                state[key] = _state.new_counter(traits, group, param, value)
         return state, unknown
 
 
@@ -178,7 +191,7 @@ def _with_usable_master(group: Group, param: torch.Tensor, saved: State) -> Stat
 
 
 def _has_form(param: torch.Tensor, saved: State, form: _Form) -> bool:
-    layout = (param.shape, param.stride(), param.device)
+    usual = (param.shape, param.stride(), param.device)
     for key, dtype, is_counter in form:
         value = saved[key]
         if type(value) is not torch.Tensor or value.dtype is not dtype or value.is_sparse:
@@ -186,18 +199,18 @@ def _has_form(param: torch.Tensor, saved: State, form: _Form) -> bool:
         if is_counter:
             if value.dim() or value.requires_grad or value.is_meta:
                 return False
-        elif (value.shape, value.stride(), value.device) != layout or value.is_inference():
+        elif (value.shape, value.stride(), value.device) != usual or value.is_inference():
             return False
     return True
 
 
 def _restored_array(
-    key: str, group: Group, param: torch.Tensor, saved: torch.Tensor, dtype: torch.dtype
+    traits: StateTraits, group: Group, param: torch.Tensor, saved: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
     if saved.is_sparse:  # torch's SGD keeps its momentum so
         saved = saved.to_dense()
-    if key == "master_weight" or not _one_dtype.is_needed_by(param):
-        dtype = _dtypes.of_loaded_array(key, group, saved.dtype, dtype)
+    if traits.key == "master_weight" or not _one_dtype.is_needed_by(param):
+        dtype = _dtypes.of_loaded_array(traits.key, group, saved.dtype, dtype)
     if dtype == torch.int8:
         saved = saved.to(param.device)
         return (
@@ -210,10 +223,10 @@ def _restored_array(
     has_form = (saved.dtype, saved.device, saved.stride()) == (dtype, param.device, param.stride())
     if has_form and not saved.is_inference():
         return saved
-    return _state.empty_array(key, param, dtype).copy_(saved.detach())
+    return _state.empty_array(traits, param, dtype).copy_(saved.detach())
 
 
-def _for_torch(groups: list[Group], checkpoint: dict[str, Any]) -> dict[str, Any]:
+def _for_torch(rule: Rule, groups: list[Group], checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A copy without the shared options and their state, and with int8 state as fp32."""
     state = dict(checkpoint["state"])
     for group, saved_group in zip(groups, checkpoint["param_groups"], strict=True):
@@ -222,8 +235,7 @@ def _for_torch(groups: list[Group], checkpoint: dict[str, Any]) -> dict[str, Any
                 key: _formats.expand(value, param)
                 if getattr(value, "dtype", None) == torch.int8
                 else value
-                for key, value in state.pop(saved_id, {}).items()
-                if key not in _state.STAGE_KEYS
+                for key, value in _state.without_stages(rule, state.pop(saved_id, {})).items()
             }
             if isinstance(step := entries.get("step"), torch.Tensor):
                 entries["step"] = step.to(
@@ -235,7 +247,11 @@ def _for_torch(groups: list[Group], checkpoint: dict[str, Any]) -> dict[str, Any
             ):
                 state[saved_id] = entries
     saved_groups = [
-        {key: value for key, value in group.items() if key not in _options.NAMES}
+        {
+            key: value
+            for key, value in group.items()
+            if key not in {*_options.NAMES, _options.MEMBER}
+        }
         for group in checkpoint["param_groups"]
     ]
     return {**checkpoint, "state": state, "param_groups": saved_groups}

@@ -3,19 +3,18 @@
 TorchScript compiles the first two functions for the functional classes, so they use no globals.
 """
 
-from collections.abc import Collection, Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from fused_optim._descriptors import Precision, StateTraits
 from fused_optim._rule import Group
 
-_BY_NAME = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}
-# Sums and averages that take many small additions, and so are never narrower than fp32.
-_SUMS = frozenset({"accumulated_grad", "ema"})
-# States that are weights in another form, and so are never narrower than the weights.
-_WEIGHTS = frozenset({"ax", "linear"})
+# The values of `state_dtype`. Not float16, in which squared gradients underflow.
+CHOICES: dict[str | torch.dtype, torch.dtype] = {
+    form: dtype
+    for dtype in (torch.float32, torch.bfloat16, torch.int8)
+    for form in (dtype, str(dtype), str(dtype).removeprefix("torch."))
+}
 
 
 def wide(param: Tensor) -> torch.dtype:
@@ -30,17 +29,11 @@ def default(param: Tensor) -> torch.dtype:
     return param.dtype if param.dtype == torch.bfloat16 else wide(param)
 
 
-def of_state(group: Mapping[str, Any]) -> Any:
-    """The group's `state_dtype`, which may be given by name, as it is in a checkpoint."""
-    chosen = group.get("state_dtype")
-    return _BY_NAME.get(chosen, chosen) if isinstance(chosen, str) else chosen
-
-
-def name_state_dtypes(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
-    """A `state_dict` hook. Torch cannot gather a distributed checkpoint that holds a dtype."""
-    for group in checkpoint["param_groups"]:
-        if chosen := group.get("state_dtype"):
-            group["state_dtype"] = str(chosen).removeprefix("torch.")
+def chosen_by(group: Group) -> torch.dtype | None:
+    """Other code may write a name into a group at any time, as ZeroRedundancyOptimizer does."""
+    if (name := group.get("state_dtype")) is not None and name not in CHOICES:
+        raise ValueError(f'state_dtype must be "float32", "bfloat16" or "int8", but is {name!r}')
+    return None if name is None else CHOICES[name]
 
 
 def _of_master_weight(param: Tensor) -> torch.dtype:
@@ -51,22 +44,26 @@ def _of_master_weight(param: Tensor) -> torch.dtype:
     return torch.bfloat16 if param.dtype == torch.bfloat16 else torch.float32
 
 
-def of_array(
-    key: str, group: Group, param: Tensor, wide_keys: Collection[str], fine_keys: Collection[str]
-) -> torch.dtype:
-    """Whatever the group asks for, `wide_keys` have at least 32 bits, and `fine_keys` 16."""
-    if key == "master_weight":
+def least_precision(traits: StateTraits, group: Group) -> int:
+    widened = traits.wide_with and group.get(traits.wide_with)
+    return Precision.BITS_32 if widened else traits.least_precision
+
+
+def of_array(traits: StateTraits, group: Group, param: Tensor) -> torch.dtype:
+    """What the group asks for, or the state's least precision if that is more."""
+    if traits.key == "master_weight":
         return _of_master_weight(param)
-    if key in wide_keys or key in _SUMS:
+    least, chosen = least_precision(traits, group), chosen_by(group)
+    as_the_weights = least == Precision.AS_THE_WEIGHTS
+    if least == Precision.BITS_32:
         return wide(param)
-    chosen = of_state(group)
-    if group.get("master_weights") and (chosen is None or key in _WEIGHTS):
+    if group.get("master_weights") and (chosen is None or as_the_weights):
         return wide(param)
     if chosen is None or wide(param) != torch.float32:
         return default(param)
-    if key in _WEIGHTS and chosen != torch.float32:
+    if as_the_weights and chosen != torch.float32:
         return default(param)
-    return torch.bfloat16 if chosen == torch.int8 and key in fine_keys else chosen
+    return torch.bfloat16 if chosen == torch.int8 and least == Precision.BITS_16 else chosen
 
 
 def of_loaded_array(key: str, group: Group, saved: torch.dtype, new: torch.dtype) -> torch.dtype:
@@ -79,29 +76,32 @@ def of_loaded_array(key: str, group: Group, saved: torch.dtype, new: torch.dtype
 
 
 def of_counter(
-    key: str, group: Group, param: Tensor, saved: torch.dtype | None = None
+    traits: StateTraits, group: Group, param: Tensor, saved: torch.dtype | None = None
 ) -> torch.dtype:
     """Torch's float32 stops counting at 2**24, so it serves only where that does no harm."""
-    rounds = wide(param) != param.dtype or of_state(group) in (torch.bfloat16, torch.int8)
+    rounds = wide(param) != param.dtype or chosen_by(group) in (torch.bfloat16, torch.int8)
     double = (
         torch.float64 in (saved, torch.get_default_dtype())
-        or (key == "step" and rounds)  # it seeds the noise
-        or key == "ema_step"  # it times the overwrite
-        or (key == "exp_avg_norm" and param.dtype.to_real() == torch.float64)  # not one of torch's
+        or (traits.key == "step" and rounds)  # it seeds the noise
+        or traits.key == "ema_step"  # it times the overwrite
+        or (
+            traits.least_precision == Precision.AS_THE_WEIGHTS
+            and param.dtype.to_real() == torch.float64
+        )
     )
     return torch.float64 if double else torch.float32
 
 
-def fits(key: str, param: Tensor, dtype: torch.dtype) -> bool:
+def fits(traits: StateTraits, param: Tensor, dtype: torch.dtype) -> bool:
     """Whether an array of this dtype can be converted into the parameter's state."""
-    if key == "master_weight":
+    if traits.key == "master_weight":
         return (
             param.itemsize > 2
             or dtype == _of_master_weight(param)
             or (param.dtype, dtype) == (torch.bfloat16, torch.int16)
         )
     if dtype == torch.int8:
-        return key not in _SUMS and not param.is_complex()
+        return not traits.of_stage and not param.is_complex()
     return dtype.is_complex if param.is_complex() else dtype.is_floating_point
 
 

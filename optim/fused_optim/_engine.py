@@ -16,7 +16,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from fused_optim import _dtypes, _fallback, _state
 from fused_optim._checkpoint import WithCheckpoints
-from fused_optim._rule import Group, step_groups
+from fused_optim._rule import Group, Rule, step_groups
 from fused_optim._weights import WithWeights
 from fused_optim._window import WithWindow
 
@@ -62,7 +62,7 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
         )
         if observed and not self._step_is_wrapped:
             return _observed_step(self, *args, **kwargs)
-        return self._step(*args, **kwargs)
+        return self._step(*args, **kwargs) if args or kwargs else self._step()
 
     step.hooked = True  # type: ignore[attr-defined]
 
@@ -70,6 +70,10 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
         if not getattr(type(self).step, "hooked", False):
             type(self)._step_is_wrapped = True
         super()._patch_step_function()
+
+    def _rules_for(self, groups: list[Group]) -> Rule | list[Rule]:
+        """`_member_of`, in the form that the native call takes."""
+        return self._rule
 
     def _count_step(self) -> Sequence[Commit]:
         """For a class that keeps counts in its groups: what advances them all by one step.
@@ -120,7 +124,7 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
         length = groups[0].get("accumulation_steps") if groups else None
         if (length or self._may_have_window) and self._must_close_window(groups, length):
             holder = self._holder_of(groups, {"accumulation_steps": 2})  # so this call is its last
-        rules = self._rule
+        rules = self._rules_for(holder.param_groups)
         if commits:
             needs = _together(partial(step_groups, rules, holder, self.state, False), commits)
         else:
@@ -137,29 +141,27 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
         norm_device: torch.device | None,
     ) -> None:
         """New state is installed together with the update, if that passes its checks."""
-        step_foreign = None
-        if foreign:
-            lacking = {key: None for group, _ in foreign for key in self._beyond_torch(group)}
-            step_foreign = _fallback.torch_step(self, foreign, list(lacking))
+        torch_steps = _fallback.torch_steps(self, foreign)
         if missing or norm_device is not None:
             self._check_ranks(missing)
         completed = self._completed_states(missing)
         if holder is self and not self.state and all(map(_state.asks_for_state, self.param_groups)):
             for group, param, _ in missing:
-                self._count_empty_step(group, completed[param])
+                self._member_of(group)._count_empty_step(group, completed[param])
             self.state.update(completed)
         else:
             if norm_device is not None:
                 with torch.inference_mode(False):
                     norm = torch.zeros((), dtype=torch.float64, device=norm_device)
                 self._grad_norm = holder._grad_norm = norm
-            step = partial(step_groups, self._rule, holder, self._with(completed, holder), True)
+            rules = self._rules_for(holder.param_groups)
+            step = partial(step_groups, rules, holder, self._with(completed, holder), True)
             if _together(step, [*self._installing(completed), *commits]):
                 raise RuntimeError(
                     "fused_optim: another thread changed the optimizer during step()"
                 )
-        if step_foreign:
-            step_foreign()
+        for torch_step in torch_steps:
+            torch_step()
 
     def _with(self, completed: dict[torch.Tensor, _state.State], holder: Any) -> dict[Any, Any]:
         """The state of the holder's parameters alone, so that a step in parts takes linear time."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fused_optim._native import _C
+from fused_optim._options import WithOptions
 from fused_optim._rule import Group
 from fused_optim._state import PLAIN_TYPES, local
 
@@ -29,12 +30,20 @@ def _warn_once(device_type: str, obstacle: str) -> None:
     )
 
 
-def torch_step(
-    optimizer: torch.optim.Optimizer,
-    params: list[tuple[Group, torch.Tensor]],
-    own_options: list[str],
+def torch_steps(
+    optimizer: WithOptions, params: list[tuple[Group, torch.Tensor]]
+) -> list[Callable[[], None]]:
+    """Calls that step just `params`. Raises now if torch's code would get them wrong."""
+    shares: dict[WithOptions, list[tuple[Group, torch.Tensor]]] = {}
+    for group, param in params:
+        shares.setdefault(optimizer._member_of(group), []).append((group, param))
+    return [_torch_step(member, share) for member, share in shares.items()]
+
+
+def _torch_step(
+    optimizer: WithOptions, params: list[tuple[Group, torch.Tensor]]
 ) -> Callable[[], None]:
-    """A call that steps just `params`. Raises now if torch's code would get them wrong."""
+    own_options = {key: None for group, _ in params for key in optimizer._beyond_torch(group)}
     group, param = params[0]
     reason = (
         "differentiable=True"

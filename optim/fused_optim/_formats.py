@@ -1,4 +1,4 @@
-"""Conversions to and from the compact storage formats, done by the kernels that use them."""
+"""Conversions to and from int8 state and master weights, done by the kernels that use them."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from fused_optim._descriptors import op_options, op_stages
 _ROW, _ROW_BYTES = 128, 144
 
 
-def compact_shape(param: Tensor) -> list[int]:
+def int8_shape(param: Tensor) -> list[int]:
     return [-(-param.numel() // _ROW), _ROW_BYTES]
 
 
@@ -20,7 +20,7 @@ def _recode(plain: Tensor, stored: list[Tensor], into_state: bool, **stages: flo
 
 
 def compress(values: Tensor) -> Tensor:
-    codes = values.new_zeros(compact_shape(values), dtype=torch.int8)
+    codes = values.new_zeros(int8_shape(values), dtype=torch.int8)
     _recode(values.detach().to(torch.float32, copy=True), [codes], into_state=True)
     return codes
 

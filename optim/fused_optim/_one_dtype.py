@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_optim._dtypes import chosen_by
+from fused_optim._rule import Group
 from fused_optim._state import State, local, viewed_as
 
 
@@ -13,9 +15,9 @@ def is_needed_by(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False) and not hasattr(param, "_is_flat_param")
 
 
-def widen(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
-    """A `state_dict` hook. Master bits become the whole numbers that they spell."""
-    groups, states = optimizer.param_groups, checkpoint["state"]
+def widen(groups: list[Group], checkpoint: dict[str, Any]) -> None:
+    """Master bits become the whole numbers that they spell."""
+    states = checkpoint["state"]
     ids = [
         saved_id
         for group, saved in zip(groups, checkpoint["param_groups"], strict=True)
@@ -24,7 +26,7 @@ def widen(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
     ]
     dtypes = {value.dtype for each in ids for value in states[each].values() if _is_array(value)}
     # A rank may hold nothing of some groups, and must still decide as the others do.
-    storages = {(group.get("state_dtype"), bool(group.get("master_weights"))) for group in groups}
+    storages = {(chosen_by(group), bool(group.get("master_weights"))) for group in groups}
     if len(dtypes) > 1 or len(storages) > 1:
         for each in ids:
             states[each] = {key: _widened(key, value) for key, value in states[each].items()}

@@ -1,8 +1,11 @@
-"""The keyword-only options that every optimizer takes. They live in the groups, and only there."""
+"""The keyword-only options that every optimizer takes. They live in the groups.
+
+The storage options are also in `defaults`, as `lr` is, for groups that are added later.
+"""
 
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, Literal, TypedDict
 
 import torch
 
@@ -23,12 +26,16 @@ class Stages(TypedDict, total=False):
     norm_group: Any
 
 
-class Options(Stages, total=False):
-    """The stages, and the storage options that docs/precision.md describes."""
+class Storage(TypedDict, total=False):
+    """These may differ between groups. docs/precision.md describes them."""
 
-    state_dtype: torch.dtype | str | None
+    state_dtype: Literal["float32", "bfloat16", "int8"] | torch.dtype | None
     master_weights: bool
     stochastic_rounding: bool
+
+
+class Options(Stages, Storage, total=False):
+    """What every optimizer with a rule of its own takes."""
 
 
 def _is_number(value: Any) -> bool:
@@ -48,10 +55,9 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     "accumulation_steps": _COUNT,
     "ema_decay": (lambda value: _is_number(value) and 0 <= value <= 1, "a number from 0 to 1"),
     "ema_overwrite_every": _COUNT,
-    # Not float16, in which squared gradients underflow.
     "state_dtype": (
-        lambda value: value in (torch.float32, torch.bfloat16, torch.int8),
-        "torch.float32, torch.bfloat16 or torch.int8",
+        lambda value: isinstance(value, str | torch.dtype) and value in _dtypes.CHOICES,
+        '"float32", "bfloat16" or "int8", or the torch dtype of that name',
     ),
     "master_weights": _FLAG,
     "stochastic_rounding": _FLAG,
@@ -64,6 +70,10 @@ _IMPLIED = {
     "stochastic_rounding": True,
 }
 NAMES = frozenset(_VALID)
+STORAGE = frozenset(Storage.__annotations__)
+STAGES = NAMES - STORAGE
+# In the groups of a `Combined`: the index of the optimizer that serves each.
+MEMBER = "member"
 
 
 def options_in(source: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,28 +83,30 @@ def options_in(source: Mapping[str, Any]) -> dict[str, Any]:
     """
     found = {}
     for name, (is_valid, expected) in _VALID.items():
-        value = _dtypes.of_state(source) if name == "state_dtype" else source.get(name)
-        if value is None:
+        if (value := source.get(name)) is None:
             continue
         if not is_valid(value):
             raise ValueError(f"{name} must be {expected}, but is {value!r}")
         if value != _IMPLIED.get(name):
-            found[name] = value
+            found[name] = _dtypes.CHOICES[value] if name == "state_dtype" else value
     if "ema_overwrite_every" in found and "ema_decay" not in found:
         raise ValueError("ema_overwrite_every needs ema_decay")
     return found
 
 
-def common_options(groups: list[Group]) -> dict[str, Any]:
-    """The options of all the groups, which must agree."""
-    first, *rest = [options_in(group) for group in groups]
+def stages_in(source: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options_in(source).items() if name in STAGES}
+
+
+def check_groups(groups: list[Group]) -> None:
+    """Every option must be valid, and the stages the same in all groups."""
+    first, *rest = [stages_in(group) for group in groups]
     for other in rest:
         if other != first:
             name = min(name for name in NAMES if other.get(name) != first.get(name))
             raise ValueError(
                 f"{name} applies to the whole optimizer, but differs between parameter groups"
             )
-    return first
 
 
 def check_range(low: float, high: float, **values: float | torch.Tensor) -> None:
@@ -134,9 +146,10 @@ class WithOptions(WithRanks):
         if self.defaults.get("fused") and self.defaults.get("differentiable"):
             raise RuntimeError("`fused` does not support `differentiable`")
         chosen = own | options_in({**self._usual_options, **options})
+        self.defaults.update({key: chosen[key] for key in chosen if key in STORAGE})
         for group in self.param_groups:
-            group.update(chosen | group)
-        common_options(self.param_groups)
+            group.update(chosen | group | options_in(chosen | group))
+        check_groups(self.param_groups)
         self._named = self._named.union(options, own.keys() & self._own_keys)
         self._finish_building()
         self._check_ranks([])
@@ -151,17 +164,19 @@ class WithOptions(WithRanks):
         named = NAMES.intersection(param_group) if isinstance(param_group, dict) else NAMES
         if self._is_built and self.param_groups and isinstance(param_group, dict):
             first = self.param_groups[0]
-            in_use = dict.fromkeys(NAMES & self.defaults.keys()) | options_in(first)
-            common_options([first, in_use | param_group])
-            param_group.update(in_use | param_group)
+            in_use = dict.fromkeys(STAGES & self.defaults.keys()) | stages_in(first)
+            check_groups([first, new := in_use | param_group])
+            param_group.update(new | options_in(new))
         super().add_param_group(param_group)
         self._unwrapped()._named |= named
 
     def _loaded_group(self, group: Group, saved: Group) -> Group:
         """`saved`, with `group`'s values of the options that the user named or that it lacks."""
-        kept = NAMES.union(self._own_keys) - (self._usual_options.keys() - self._named)
+        member = self._member_of(group)
+        named = self._named | (member._named - STAGES)
+        kept = NAMES.union(member._own_keys) - (self._usual_options.keys() - named)
         loaded = {key: group[key] for key in group if key in kept} | {
-            key: value for key, value in saved.items() if key not in self._named
+            key: value for key, value in saved.items() if key not in named
         }
         if "ema_decay" in self._named and loaded.get("ema_decay") is None:
             loaded.pop("ema_overwrite_every", None)

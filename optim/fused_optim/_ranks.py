@@ -153,23 +153,24 @@ class WithRanks(OptimizerBase):
             self._step_checks += (_no_sync.refuse_unaveraged,)
         if not dist.is_initialized():
             return
-        self._check_forms([(group, param) for group, param, _ in missing] or self._members())
+        self._check_forms([(group, param) for group, param, _ in missing] or self._all_params())
         if option := next(filter(stages.get, _TAKE_NORM), None):
             self._check_norm(option)
 
-    def _members(self) -> list[tuple[Group, Tensor]]:
+    def _all_params(self) -> list[tuple[Group, Tensor]]:
         return [(group, param) for group in self.param_groups for param in group["params"]]
 
-    def _check_forms(self, members: list[tuple[Group, Tensor]]) -> None:
-        placement = Placement((param for _, param in members), self._zero())
-        for group, param in members:
-            if self._rule.needs_whole_tensors and (reason := placement.why_not_whole(param)):
+    def _check_forms(self, params: list[tuple[Group, Tensor]]) -> None:
+        placement = Placement((param for _, param in params), self._zero())
+        for group, param in params:
+            member = self._member_of(group)
+            if member._rule.needs_whole_tensors and (reason := placement.why_not_whole(param)):
                 raise RuntimeError(
-                    f"fused_optim: {type(self).__name__} needs whole tensors, and cannot step "
+                    f"fused_optim: {type(member).__name__} needs whole tensors, and cannot step "
                     f"{_state.name_among(self.param_groups, param)}: {reason}. Shard with "
                     "fully_shard or other DTensors, or use an elementwise optimizer such as AdamW."
                 )
-            if _dtypes.of_state(group) == torch.int8 and is_flattened(param):
+            if _dtypes.chosen_by(group) == torch.int8 and is_flattened(param):
                 raise RuntimeError(
                     "fused_optim: state_dtype=torch.int8 cannot be used with "
                     "FullyShardedDataParallel, which could not save its blocks. Use torch.bfloat16."
@@ -181,7 +182,7 @@ class WithRanks(OptimizerBase):
                 f"fused_optim: {option} cannot be used with Megatron's expert parallelism, where "
                 "no one group holds each gradient once. Turn it off, and let Megatron clip."
             )
-        placement = Placement((param for _, param in self._members()), self._zero())
+        placement = Placement((param for _, param in self._all_params()), self._zero())
         ranks = ranks_of(self._norm_group.group) if self._norm_group else None
         if where := placement.why_norm_is_partial(ranks):
             raise ValueError(

@@ -1,13 +1,13 @@
 """The form of optimizer state: which shape and device each entry has, and what it starts as."""
 
 import sys
-from collections.abc import Collection
 from typing import Any, ClassVar
 
 import torch
 
 from fused_optim import _dtypes, _formats
 from fused_optim._base import OptimizerBase
+from fused_optim._descriptors import StateTraits
 from fused_optim._native import _C
 from fused_optim._rule import Group, Rule, parameter_name
 
@@ -16,11 +16,8 @@ State = dict[str, Any]
 Missing = list[tuple[Group, torch.Tensor, list[str]]]
 
 PLAIN_TYPES = (torch.nn.Parameter, torch.Tensor)
-# The dimension that each of Adafactor's states averages over.
-_FACTORED_DIMS = {"row_var": -1, "col_var": -2}
 WINDOW_KEYS = frozenset({"accumulated_grad", "accumulated_grad_count", "accumulated_calls"})
 _SHARED_KEYS = frozenset({*WINDOW_KEYS, "ema_step"})
-STAGE_KEYS = frozenset({*WINDOW_KEYS, "ema", "ema_step", "master_weight"})
 
 
 def name_among(groups: list[Group], param: torch.Tensor) -> str:
@@ -105,39 +102,42 @@ def has_kernels(group: Group, param: torch.Tensor) -> bool:
     )
 
 
-def array_shape(key: str, param: torch.Tensor) -> list[int]:
+def array_shape(traits: StateTraits, param: torch.Tensor) -> list[int]:
     shape = list(param.shape)
-    if key in _FACTORED_DIMS and len(shape) > 1:
-        shape[_FACTORED_DIMS[key]] = 1
+    if traits.mean_over and len(shape) > 1:
+        shape[traits.mean_over] = 1
     return shape
 
 
-def empty_array(key: str, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Laid out like the parameter, so that one index serves both."""
-    if key in _FACTORED_DIMS:
-        return param.new_empty(array_shape(key, param), dtype=dtype)
+def empty_array(traits: StateTraits, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """With the parameter's strides, so that one index serves both."""
+    if traits.mean_over:
+        return param.new_empty(array_shape(traits, param), dtype=dtype)
     return torch.empty_like(param, dtype=dtype)
 
 
-def new_array(key: str, param: torch.Tensor, value: float, dtype: torch.dtype) -> torch.Tensor:
-    if key == "ema" or (key == "master_weight" and dtype.itemsize > param.itemsize):
-        return param.detach().to(dtype, copy=True)
+def new_array(
+    traits: StateTraits, param: torch.Tensor, value: float, dtype: torch.dtype
+) -> torch.Tensor:
+    if traits.key == "master_weight" and dtype == param.dtype:  # only the bits that it lacks
+        return torch.zeros_like(param)
+    if traits.starts_as_param:
+        weights = param.detach()
+        return _formats.compress(weights) if dtype == torch.int8 else weights.to(dtype, copy=True)
     if dtype == torch.int8 and value == 0:
-        return param.new_zeros(_formats.compact_shape(param), dtype=dtype)
+        return param.new_zeros(_formats.int8_shape(param), dtype=dtype)
     if dtype == torch.int8:
         return _formats.compress(torch.full_like(param, value, dtype=torch.float32))
-    if value == 0 and key not in _FACTORED_DIMS:
+    if value == 0 and not traits.mean_over:
         return torch.zeros_like(param, dtype=dtype)
-    return empty_array(key, param, dtype).fill_(
+    return empty_array(traits, param, dtype).fill_(
         complex(value, value) if dtype.is_complex else value
     )
 
 
-def new_counter(
-    key: str, param: torch.Tensor, value: Any, group: Group | None = None
-) -> torch.Tensor:
+def new_counter(traits: StateTraits, group: Group, param: torch.Tensor, value: Any) -> torch.Tensor:
     """Always a tensor of its own, on the parameter's device."""
-    dtype = _dtypes.of_counter(key, group or {}, param, getattr(value, "dtype", None))
+    dtype = _dtypes.of_counter(traits, group, param, getattr(value, "dtype", None))
     if isinstance(value, torch.Tensor):
         plain: torch.Tensor = local(value)
         return plain.detach().reshape(()).to(param.device, dtype, copy=True)
@@ -147,6 +147,23 @@ def new_counter(
 def copy_counters(counters: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
     """In one transfer and a few launches. Each copy has its own storage, as safetensors demands."""
     return list(torch._foreach_mul(torch.stack(counters).to(device).unbind(), 1))
+
+
+def without_stages(rule: Rule, state: State) -> State:
+    return {
+        key: value
+        for key, value in state.items()
+        if key not in rule.states or not rule.states[key].of_stage
+    }
+
+
+def keeps_state(rule: Rule, group: Group) -> bool:
+    """Whether the rule itself has any under this group's options."""
+    return any(
+        not traits.only_with or group.get(traits.only_with)
+        for traits in rule.states.values()
+        if not traits.of_stage
+    )
 
 
 def find_problem(rule: Rule, param: torch.Tensor, state: State) -> str | None:
@@ -172,18 +189,18 @@ def find_problem(rule: Rule, param: torch.Tensor, state: State) -> str | None:
         elif key in rule.arrays:
             if not isinstance(value, torch.Tensor):
                 return f"state '{key}' must be a tensor, but is a {type(value).__name__}"
-            if not _dtypes.fits(key, param, value.dtype):
+            if not _dtypes.fits(traits := rule.states[key], param, value.dtype):
                 return (
                     f"state '{key}' has dtype {value.dtype}, "
                     f"which does not go with the parameter's {param.dtype}"
                 )
-            compact = value.dtype == torch.int8 and key not in STAGE_KEYS
-            shape = _formats.compact_shape(param) if compact else array_shape(key, param)
+            is_int8 = value.dtype == torch.int8
+            shape = _formats.int8_shape(param) if is_int8 else array_shape(traits, param)
             if list(value.shape) != shape:
                 return (
                     f"state '{key}' has shape {list(value.shape)}, but the parameter needs {shape}"
                 )
-    present = {key for key, value in state.items() if value is not None} - STAGE_KEYS
+    present = {key for key, value in without_stages(rule, state).items() if value is not None}
     # Counters alone are what a frozen parameter with a moving average has.
     untrained = present <= rule.counters and float(state.get("step") or 0) == 0
     if (lacking := rule.required(param.dim()) - present) and not untrained:
@@ -192,52 +209,55 @@ def find_problem(rule: Rule, param: torch.Tensor, state: State) -> str | None:
 
 
 class WithState(OptimizerBase):
-    """Makes the state that a rule needs. A subclass may say what it starts as, and how wide."""
+    """Makes the state that a rule needs. Its header says what that starts as, and how wide."""
 
     _rule: ClassVar[Rule]
     _takes_complex: ClassVar[bool] = True
+    # Whether the rule's state is fp32 unless `state_dtype` says otherwise.
+    _has_wide_state: ClassVar[bool] = False
     # Torch's classes count the step that only makes state, and so do ours, to give their results.
     # Not those whose first update is special: it would be lost.
     _counts_empty_step: ClassVar[bool] = False
 
+    def _drop_unused_state(self) -> None:
+        """Drops what the constructor made. Distributed checkpointing takes any state that it finds
+        for all that there will be."""
+
     def _count_empty_step(self, group: Group, state: State) -> None:
-        if (
-            self._counts_empty_step
-            and "step" in state
-            and not state.keys() <= {"step", *STAGE_KEYS}
-        ):
+        if self._counts_empty_step and without_stages(self._rule, state).keys() > {"step"}:
             state["step"] += 1
 
     def _initial_value(self, key: str, group: Group, state: State) -> Any:
-        """What a new state entry holds."""
-        return 0
+        """What a new entry holds. `state` is what the parameter has already."""
+        traits = self._rule.states[key]
+        start = group.get(traits.start_key, traits.start) if traits.start_key else traits.start
+        return start if traits.is_array else float(start)
 
     def _array_dtype(self, key: str, group: Group, param: torch.Tensor) -> torch.dtype:
         """What a state array is stored in, when it is made and when it is loaded."""
-        wide_keys = self._wide_keys(group)
-        asks_int8 = _dtypes.of_state(group) == torch.int8 and key not in wide_keys
-        if asks_int8 and is_dtensor(param):
+        traits = self._rule.states[key]
+        if self._has_wide_state and not traits.of_stage and not group.get("state_dtype"):
+            return _dtypes.wide(param)
+        dtype = _dtypes.of_array(traits, group, param)
+        if dtype == torch.int8 and is_dtensor(param):
             raise RuntimeError(
                 "fused_optim: state_dtype=torch.int8 cannot be used with DTensor parameters, "
                 "since its blocks could not be resharded. Use torch.bfloat16."
             )
-        return _dtypes.of_array(key, group, param, wide_keys, self._fine_keys(group))
-
-    def _wide_keys(self, group: Group) -> Collection[str]:
-        """States for which 16 bits are too few. They take at least fp32."""
-        return ()
-
-    def _fine_keys(self, group: Group) -> Collection[str]:
-        """States for which int8 is too coarse. They take bf16 instead."""
-        return ()
+        return dtype
 
     def _completed_states(self, missing: Missing) -> dict[torch.Tensor, State]:
         joins_stage = any(not _SHARED_KEYS.isdisjoint(keys) for _, _, keys in missing)
         shared = shared_counts(self.param_groups, self.state) if joins_stage else {}
         with torch.inference_mode(False), torch.no_grad():
-            return {
-                param: self._completed(group, param, keys, shared) for group, param, keys in missing
-            }
+            completed = {}
+            for group, param, keys in missing:
+                member, old = self._member_of(group), self.state.get(param)
+                if problem := old and find_problem(member._rule, param, old):
+                    name = name_among(self.param_groups, param)
+                    raise RuntimeError(f"fused_optim: {name}: {problem}. Nothing was changed.")
+                completed[param] = member._completed(group, param, keys, shared)
+            return completed
 
     def _completed(
         self, group: Group, param: torch.Tensor, keys: list[str], shared: State
@@ -251,24 +271,19 @@ class WithState(OptimizerBase):
         if param.is_complex() and not self._takes_complex:
             raise RuntimeError(f"{type(self).__name__} does not support complex parameters")
         old = self.state.get(param, {})
-        if problem := old and find_problem(self._rule, param, old):
-            name = name_among(self.param_groups, param)
-            raise RuntimeError(f"fused_optim: {name}: {problem}. Nothing was changed.")
-        state = dict(old)
         if "accumulated_grad" in keys and "accumulated_calls" in old:  # it may have missed calls
-            state["accumulated_calls"] = new_counter(
-                "accumulated_calls", param, shared["accumulated_calls"]
-            )
+            old = {key: value for key, value in old.items() if key != "accumulated_calls"}
+            keys = [*keys, "accumulated_calls"]
+        state = dict(old)
         # Torch's loader expects the rule's counters in any state that is not empty.
         for key in dict.fromkeys(
             [*(key for key in self._rule.required_counters if key not in old), *keys]
         ):
             if (value := old.get(key)) is None:
                 value = shared[key] if key in shared else self._initial_value(key, group, old)
-            if key in self._rule.counters:
-                state[key] = new_counter(key, param, value, group)
+            if (traits := self._rule.states[key]).is_array:
+                dtype = self._array_dtype(key, group, param)
+                state[key] = new_array(traits, param, float(value), dtype)
             else:
-                state[key] = new_array(
-                    key, param, float(value), self._array_dtype(key, group, param)
-                )
+                state[key] = new_counter(traits, group, param, value)
         return state

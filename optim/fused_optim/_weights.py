@@ -28,7 +28,7 @@ class WithWeights(WithRanks):
         self = self._unwrapped()
         if self.param_groups[0].get("ema_decay") is None:
             raise RuntimeError("fused_optim: ema_weights() needs an optimizer made with ema_decay")
-        params = [param for _, param in self._members() if "ema" in self.state.get(param, ())]
+        params = [param for _, param in self._all_params() if "ema" in self.state.get(param, ())]
         self._drop_copies_of_weights()
         weights = [param.detach().clone() for param in params]
         outer, self._averages_in_place = self._averages_in_place, True
@@ -55,7 +55,7 @@ class WithWeights(WithRanks):
 
     def _drop_copies_of_weights(self) -> None:
         torch.clear_autocast_cache()
-        if shards := {p for _, p in self._members() if _state.is_dtensor(p) or is_flattened(p)}:
+        if shards := {p for _, p in self._all_params() if _state.is_dtensor(p) or is_flattened(p)}:
             importlib.import_module("fused_optim._distributed").drop_gathered_weights(shards)
 
     def _put_weights(self, params: list[torch.Tensor], values: list[torch.Tensor]) -> None:

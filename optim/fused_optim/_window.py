@@ -45,7 +45,7 @@ class WithWindow(OptimizerBase):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         # A parameter that was out of the optimizer for a while has missed calls.
-        if returning := list(self._window_states(self.param_groups[-1:])):
+        if self.state and (returning := list(self._window_states(self.param_groups[-1:]))):
             calls = shared_counts(self.param_groups[:-1], self.state)["accumulated_calls"]
             for state in returning:
                 if state.get("accumulated_calls") != calls:

@@ -18,7 +18,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import fused_optim
 from cases import ONE_EACH, Case
 from composed import ALL
-from fused_optim._state import local
+from fused_optim._state import local, viewed_as
 from helpers import assert_identical, assert_matches, params_of, set_grads, train
 from ranks import two_ranks
 
@@ -143,20 +143,47 @@ def mixed_dtypes_come_back(options):
     assert_identical(list(resumed.state.values()), list(optimizer.state.values()))
 
 
-@pytest.fixture(scope="module")
-def two():
-    return two_ranks()
-
-
 @pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize(
     "how",
     [*(f"{a} {b}" for a in ("FSDP2", "FSDP1", "FSDP1 orig") for b in ("full", "sharded")), "ZeRO"],
 )
-def test_no_path_converts_master_bits(how, two, tmp_path):
-    two.run(every_bit_pattern_survives, how, tmp_path)
+def test_no_path_converts_master_bits(how, tmp_path):
+    two_ranks().run(every_bit_pattern_survives, how, tmp_path)
 
 
 @pytest.mark.xdist_group("ranks")
-def test_fsdp1_gathers_an_fp32_average_beside_bf16_moments(two):
-    two.run(mixed_dtypes_come_back, {"ema_decay": 0.5})
+def test_fsdp1_gathers_an_fp32_average_beside_bf16_moments():
+    two_ranks().run(mixed_dtypes_come_back, {"ema_decay": 0.5})
+
+
+def format_1_opens_whole(folder):
+    (model, optimizer), (fresh, resumed) = (wrapped("FSDP2") for _ in range(2))
+    model(torch.randn(2, 512).bfloat16()).sum().backward()
+    optimizer.step()
+    checkpoint = copy.deepcopy(get_optimizer_state_dict(model, optimizer))
+    for state in checkpoint["state"].values():
+        state["master_weight"] = viewed_as(state["master_weight"], torch.int16)
+    dcp.save(checkpoint, checkpoint_id=folder)
+    loaded = get_optimizer_state_dict(fresh, resumed)
+    loaded["state"] = {
+        name: state | {"master_weight": state["master_weight"].float()}
+        for name, state in loaded["state"].items()
+    }
+    dcp.load(loaded, checkpoint_id=folder)
+    set_optimizer_state_dict(fresh, resumed, loaded)
+    assert_identical(master_bits(resumed), master_bits(optimizer))
+
+
+@pytest.mark.xdist_group("ranks")
+def test_sharded_checkpoint_of_format_1_keeps_every_bit_by_the_documented_way(tmp_path):
+    two_ranks().run(format_1_opens_whole, tmp_path)
+
+
+def test_sgd_with_state_for_its_16_bit_parameters_only():
+    model = nn.Sequential(nn.Linear(2, 2).bfloat16(), nn.Linear(2, 2))
+    saved, resumed = (fused_optim.SGD(model.parameters()) for _ in range(2))
+    train(saved, steps=2)
+    model.zero_grad()
+    set_optimizer_state_dict(model, resumed, get_optimizer_state_dict(model, saved))
+    assert resumed.state[model[0].weight]["step"] == 2

@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from typing import Unpack
 
 import torch
@@ -44,9 +43,6 @@ class Adafactor(FusedOptimizer, torch.optim.Adafactor):
             params, lr, beta2_decay, eps, d, weight_decay, foreach=foreach, maximize=maximize
         )
         self._set_options(options, fused=fused, capturable=capturable)
-
-    def _fine_keys(self, group: Group) -> Collection[str]:
-        return self._rule.arrays  # they are small already
 
     def _array_dtype(self, key: str, group: Group, param: Tensor) -> torch.dtype:
         if not all(placement.is_replicate() for placement in getattr(param, "placements", ())):

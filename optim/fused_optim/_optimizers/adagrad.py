@@ -52,17 +52,30 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         # takes any state that it finds for complete.
         missing: _state.Missing = []
         for group in self.param_groups:
-            is_plain = options_in(group).keys().isdisjoint(_ADD_STATE)
             for param in group["params"]:
                 if _state.has_kernels(group, param):
                     self.state.pop(param, None)
-                    missing.append((group, param, ["sum"] if is_plain else []))
-        if all(keys for _, _, keys in missing):
+                    missing.append((group, param, ["sum"]))
+        if all(options_in(group).keys().isdisjoint(_ADD_STATE) for group in self.param_groups):
             self._make_sums(missing)
 
     def _make_sums(self, missing: _state.Missing) -> None:
         self._check_ranks(missing)
         self.state.update(self._completed_states(missing))
+
+    def _drop_unused_state(self) -> None:
+        for group in self.param_groups:
+            for param in group["params"]:
+                if (state := self.state.get(param, {})).keys() == {"step", "sum"}:
+                    del self.state[param]
+                    new = self._completed(group, param, ["sum"], {})["sum"]
+                    sums = [_state.local(each) for each in (state["sum"], new)]
+                    if (
+                        state["step"]
+                        or (sums[0].is_cpu and sums[0].is_shared())
+                        or not torch.equal(*sums)
+                    ):
+                        self.state[param] = state
 
     def share_memory(self) -> None:
         self._make_sums(
@@ -76,4 +89,5 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         super().share_memory()
 
     def _initial_value(self, key: str, group: Group, state: State) -> Any:
+        # As in torch, a group's own value is not read.
         return self.defaults["initial_accumulator_value"] if key == "sum" else 0

@@ -1,4 +1,4 @@
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor
@@ -6,8 +6,7 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import Options
-from fused_optim._rule import Group, Rule
-from fused_optim._state import State
+from fused_optim._rule import Rule
 
 
 class ASGD(FusedOptimizer, torch.optim.ASGD):
@@ -44,6 +43,3 @@ class ASGD(FusedOptimizer, torch.optim.ASGD):
             capturable,
         )
         self._set_options(options, fused=fused)
-
-    def _initial_value(self, key: str, group: Group, state: State) -> Any:
-        return {"eta": float(group["lr"]), "mu": 1}.get(key, 0)

@@ -1,13 +1,12 @@
 from math import inf
-from typing import Any, Unpack
+from typing import Unpack
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import Options, check_range
-from fused_optim._rule import Group, Rule, Source, constant
-from fused_optim._state import State
+from fused_optim._rule import Rule, Source, constant
 
 
 class Ftrl(FusedOptimizer):
@@ -71,6 +70,3 @@ class Ftrl(FusedOptimizer):
             params, dict(not_negative, learning_rate_power=learning_rate_power, maximize=maximize)
         )
         self._set_options(options, fused=fused, capturable=capturable)
-
-    def _initial_value(self, key: str, group: Group, state: State) -> Any:
-        return group["initial_accumulator_value"] if key == "accumulator" else 0

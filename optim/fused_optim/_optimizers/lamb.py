@@ -56,7 +56,7 @@ class LAMB(FusedOptimizer):
             params,
             dict(
                 lr=lr,
-                betas=betas,
+                betas=tuple(betas),
                 eps=eps,
                 weight_decay=weight_decay,
                 bias_correction=bias_correction,

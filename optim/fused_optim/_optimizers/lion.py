@@ -35,6 +35,6 @@ class Lion(FusedOptimizer):
         check_range(0, inf, lr=lr, weight_decay=weight_decay)
         check_range(0, 1, beta1=betas[0], beta2=betas[1])
         super().__init__(
-            params, dict(lr=lr, betas=betas, weight_decay=weight_decay, maximize=maximize)
+            params, dict(lr=lr, betas=tuple(betas), weight_decay=weight_decay, maximize=maximize)
         )
         self._set_options(options, fused=fused, capturable=capturable)

@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from typing import Unpack
 
 import torch
@@ -69,6 +68,3 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             adjust_lr_fn,
         )
         self._set_options(options, fused=fused, capturable=capturable)
-
-    def _fine_keys(self, group: Group) -> Collection[str]:
-        return self._rule.arrays  # the iteration would magnify the noise

@@ -1,4 +1,4 @@
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor
@@ -47,9 +47,6 @@ class NAdam(FusedOptimizer, torch.optim.NAdam):
             differentiable=differentiable,
         )
         self._set_options(options, fused=fused)
-
-    def _initial_value(self, key: str, group: Group, state: State) -> Any:
-        return 1 if key == "mu_product" else 0
 
     def _count_empty_step(self, group: Group, state: State) -> None:
         super()._count_empty_step(group, state)

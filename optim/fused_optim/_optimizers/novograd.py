@@ -58,7 +58,7 @@ class NovoGrad(FusedOptimizer):
             params,
             dict(
                 lr=lr,
-                betas=betas,
+                betas=tuple(betas),
                 eps=eps,
                 weight_decay=weight_decay,
                 bias_correction=bias_correction,

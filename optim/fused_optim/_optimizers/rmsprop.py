@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from typing import Unpack
 
 import torch
@@ -7,7 +6,7 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import Options
-from fused_optim._rule import Group, Rule, optional
+from fused_optim._rule import Rule, optional
 
 
 class RMSprop(FusedOptimizer, torch.optim.RMSprop):
@@ -53,7 +52,3 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
             differentiable,
         )
         self._set_options(options, eps_inside_sqrt=eps_inside_sqrt, fused=fused)
-
-    def _wide_keys(self, group: Group) -> Collection[str]:
-        # Centering takes the difference of two nearly equal numbers: noise, in 16 bits.
-        return ("square_avg", "grad_avg") if group.get("centered") else ()

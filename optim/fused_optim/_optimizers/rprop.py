@@ -1,5 +1,4 @@
-from collections.abc import Collection
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor
@@ -7,8 +6,7 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import Options
-from fused_optim._rule import Group, Rule, Source, constant
-from fused_optim._state import State
+from fused_optim._rule import Rule, Source, constant
 
 
 class Rprop(FusedOptimizer, torch.optim.Rprop):
@@ -51,9 +49,3 @@ class Rprop(FusedOptimizer, torch.optim.Rprop):
             differentiable=differentiable,
         )
         self._set_options(options, fused=fused)
-
-    def _initial_value(self, key: str, group: Group, state: State) -> Any:
-        return group["lr"] if key == "step_size" else 0
-
-    def _fine_keys(self, group: Group) -> Collection[str]:
-        return ("step_size",)  # neighbours differ by more than a block's range

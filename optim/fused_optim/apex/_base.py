@@ -1,7 +1,7 @@
 """What apex's optimizers share: modes as attributes, `set_grad_none`, and a count in each group."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from math import inf
 from typing import Any, ClassVar, TypedDict
 
@@ -44,9 +44,6 @@ class ApexOptimizer(FusedOptimizer):
     _attributes: ClassVar[tuple[str, ...]] = ()
     _make_rule: ClassVar[Callable[..., Rule]]
 
-    # Whether the state is fp32 unless `state_dtype` says otherwise.
-    _has_wide_state: ClassVar[bool] = False
-
     def __init__(
         self, params: ParamsT, defaults: Group, set_grad_none: bool, extras: Mapping[str, Any]
     ) -> None:
@@ -70,9 +67,6 @@ class ApexOptimizer(FusedOptimizer):
         return _cached_rule(
             type(self)._make_rule, *[bool(getattr(self, mode)) for mode in self._modes]
         )
-
-    def _wide_keys(self, group: Group) -> Collection[str]:
-        return self._rule.arrays if self._has_wide_state and not group.get("state_dtype") else ()
 
     @functools.cached_property
     def _dummy_overflow_buf(self) -> Tensor:
