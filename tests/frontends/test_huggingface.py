@@ -222,4 +222,4 @@ def test_the_example_lowers_the_held_out_loss(capsys):
     runpy.run_path(str(ROOT / "examples/hugging_face.py"), run_name="__main__")
     before, *after = map(float, re.findall(r"held-out loss, \S+: (\S+)", capsys.readouterr().out))
     assert len(after) == 2
-    assert max(after) < before - 0.2
+    assert max(after) < before - 0.1

@@ -15,13 +15,14 @@ def common_options(
     given_step: int = 0,
 ) -> dict[str, float | Tensor]:
     """The options that every rule has. Unlike its own, they may be tensors in TorchScript."""
-    options: dict[str, float | Tensor] = {
-        "lr": lr,
-        "weight_decay": weight_decay,
-        "decoupled_weight_decay": float(decoupled_weight_decay),
-        "maximize": float(maximize),
-        "given_step": float(given_step),
-    }
+    options: dict[str, float | Tensor] = {"lr": lr, "weight_decay": weight_decay}
+    # Each name costs the call time, and one that is left out is 0.
+    if decoupled_weight_decay:
+        options["decoupled_weight_decay"] = 1.0
+    if maximize:
+        options["maximize"] = 1.0
+    if given_step != 0:
+        options["given_step"] = float(given_step)
     return options
 
 
