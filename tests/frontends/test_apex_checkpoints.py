@@ -143,6 +143,7 @@ def test_distributed_checkpointing_changes_nothing_and_resumes_exactly(
     # A load from files fills in the keys that a new optimizer has.
     assert keys_of(get_optimizer_state_dict(other_model, second, options=how)) == keys_of(saved)
     set_optimizer_state_dict(other_model, second, saved, options=how)
+    train(first, second, untouched, skip=[0, 4])  # a first gradient may come late
     train(first, second, untouched, steps=2)
     assert_identical(everything(first), everything(untouched))
     assert_identical(everything(second), everything(untouched))

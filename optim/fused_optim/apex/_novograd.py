@@ -1,13 +1,13 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import inf
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim import _dtypes
-from fused_optim._engine import COUNTED
+from fused_optim._engine import COUNTED, Commit
 from fused_optim._optimizers.lamb import OWN_DECAY
 from fused_optim._rule import Group, Rule, constant
 from fused_optim._state import State
@@ -33,6 +33,7 @@ class FusedNovoGrad(CountingOptimizer):
     """
 
     _modes = ("moment_mode",)
+    _marked: set[Tensor] | None  # None until they have been looked for
     multi_tensor_novograd = staticmethod(amp_C.multi_tensor_novograd)
 
     def __init__(
@@ -79,15 +80,42 @@ class FusedNovoGrad(CountingOptimizer):
         # A flattened checkpoint gives back only the keys that the group has.
         param_group["exp_avg_sq"] = None
 
+    # The kernel starts the norms at the group's first step. A parameter that has no gradient until
+    # later gets its start here: as its state is made, or, if distributed checkpointing made that
+    # early, by the mark of a norm of -0.0, which no update leaves and every checkpoint keeps.
+
     def _completed(self, group: Group, param: Tensor, keys: list[str], shared: State) -> State:
         state = super()._completed(group, param, keys, shared)
-        # The kernel starts the norm at the group's first step, which this parameter has missed.
-        late = group.get("step", 0) > (COUNTED in group) and _NORM not in self.state.get(param, ())
-        if late and not group["init_zero"] and param.grad is not None and param.grad.numel():
-            grad = param.grad.detach().to_dense().to(_dtypes.wide(param)).resolve_conj()
-            reals = torch.view_as_real(grad) if grad.is_complex() else grad
-            state[_NORM].copy_(torch.linalg.vector_norm(reals, group["norm_type"] or inf))
+        if _NORM not in self.state.get(param, ()):
+            _start_if_late(group, param, state[_NORM])
         return state
+
+    def _count_empty_step(self, group: Group, state: State) -> None:
+        state[_NORM].fill_(-0.0)
+        self._unwrapped()._marked = None
+
+    def _step_groups(self, holder: Any, commits: Sequence[Commit] = ()) -> None:
+        if (marked := self._marked) is None:
+            marked = self._unwrapped()._marked = self._find_marked()
+        if marked and (due := {param for param in marked if param.grad is not None}):
+            for group in holder.param_groups:
+                for param in due.intersection(group["params"]):
+                    if (norm := self.state.get(param, {}).get(_NORM)) is not None:
+                        _start_if_late(group, param, norm)
+                    marked.remove(param)
+        super()._step_groups(holder, commits)
+
+    def _find_marked(self) -> set[Tensor]:
+        params = (param for group in self.param_groups for param in group["params"])
+        norms = {param: self.state.get(param, {}).get(_NORM) for param in params}
+        return {param for param, norm in norms.items() if norm is not None and norm.signbit()}
+
+    def _fresh_attributes(self) -> dict[str, Any]:
+        return super()._fresh_attributes() | {"_marked": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._marked = None
 
     def _take_modes(self, saved: Group) -> Iterator[tuple[str, object, object]]:
         if "reg_inside_moment" in saved:
@@ -120,6 +148,14 @@ class FusedNovoGrad(CountingOptimizer):
         for part, vector in zip(parts, vectors, strict=True):
             for (param, state), norm in zip(part, vector, strict=True):
                 state[_NORM] = norm.to(_dtypes.wide(param).to_real())
+
+
+def _start_if_late(group: Group, param: Tensor, norm: Tensor) -> None:
+    late = group.get("step", 0) > (COUNTED in group)
+    if late and not group["init_zero"] and param.grad is not None and param.grad.numel():
+        grad = param.grad.detach().to_dense().to(_dtypes.wide(param)).resolve_conj()
+        reals = torch.view_as_real(grad) if grad.is_complex() else grad
+        norm.copy_(torch.linalg.vector_norm(reals, group["norm_type"] or inf))
 
 
 def _by_width(states: States) -> tuple[States, States]:
