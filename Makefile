@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE = $(shell find include csrc tests benchmarks -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test test-full lint format bench gpu-check clean
+.PHONY: build demo test test-full lint format bench wheel gpu-check clean
 
 $(VENV)/.ready: requirements-dev.txt
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
@@ -14,7 +14,7 @@ $(VENV)/.ready: requirements-dev.txt
 
 # One CUDA architecture keeps the build short: those of this machine's GPUs, or else 9.0.
 GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sed -n '/^[0-9.]*$$/p')
-export TORCH_CUDA_ARCH_LIST ?= $(or $(sort $(GPUS)),9.0)
+build test test-full gpu-check: export TORCH_CUDA_ARCH_LIST ?= $(or $(sort $(GPUS)),9.0)
 build: $(VENV)/.ready
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
@@ -42,9 +42,13 @@ format: $(VENV)/.ready
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# For every GPU and each supported torch, or for the releases of torch that ARGS names.
+wheel: $(VENV)/.ready
+	$(BIN)/python -m tools.make_wheel $(ARGS)
+
 # Uses the Python at hand and installs nothing. ARGS may name parts, or --rehearse without a GPU.
 gpu-check:
 	$(PYTHON) -m tools.gpu_check $(ARGS)
 
 clean:
-	rm -rf build optim/fused_optim/*.so
+	rm -rf build dist optim/fused_optim/lib optim/fused_optim/glue optim/.fused_optim_cache

@@ -16,6 +16,8 @@ from tools.cuda_toolkit import NoToolkit, Toolkit, architectures, version_text
 ROOT = Path(__file__).resolve().parent.parent
 # Not setuptools' temporary folder, which pip throws away: rebuilds are incremental.
 BUILD = ROOT / "build" / str(sys.implementation.cache_tag)
+# The folders of several torches, for a wheel that serves them all.
+TORCHES_VARIABLE = "FUSED_OPTIM_TORCHES"
 LAYOUTS = ("f32", "bf16", "f16", "bf16plus", "mixed", "f64")
 ISA_FLAGS: dict[str, dict[str, list[str]]] = {
     "x86_64": {

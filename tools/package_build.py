@@ -10,10 +10,7 @@ import fused_optim_rebuild as glue
 from fused_optim_rebuild import LIBRARY, Torch
 from tools import cuda_toolkit
 from tools.cuda_toolkit import NoToolkit, Toolkit, Version
-from tools.native_build import BUILD, ROOT, WARNINGS, Build, library
-
-# The folders of several torches, for a wheel that serves them all.
-TORCHES_VARIABLE = "FUSED_OPTIM_TORCHES"
+from tools.native_build import BUILD, ROOT, TORCHES_VARIABLE, WARNINGS, Build, library
 
 
 def find_torches() -> list[Torch]:

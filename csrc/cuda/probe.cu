@@ -11,7 +11,7 @@ fo_error fo_cuda_probe(void) {
     case cudaErrorInsufficientDriver:
     case cudaErrorCallRequiresNewerDriver:
     case cudaErrorUnsupportedPtxVersion:
-        return "the NVIDIA driver is older than the CUDA toolkit that it was built with";
+        return "it needs a newer NVIDIA driver, or a build with an older CUDA toolkit";
     case cudaErrorNoKernelImageForDevice:
     case cudaErrorInvalidDeviceFunction: return "it was not built for this GPU's architecture";
     default: return nullptr; /* any other trouble may pass, and a launch reports it if not */

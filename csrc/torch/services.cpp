@@ -55,9 +55,10 @@ const void *fetch(void *context, const void *handle, const fo_device *device, in
 }
 
 const char *obstacle_on(c10::Device gpu) {
-    if (at::detail::getCUDAHooks().hasROCM()) return "it has none for AMD GPUs (ROCm)";
+    const at::CUDAHooksInterface &hooks = at::detail::getCUDAHooks();
+    if (hooks.hasROCM()) return "it has none for AMD GPUs (ROCm)";
     c10::OptionalDeviceGuard current;
-    if (fo_cuda.backend) current.reset_device(gpu);
+    if (gpu.index() < hooks.deviceCount()) current.reset_device(gpu);
     return fo_cuda_obstacle();
 }
 

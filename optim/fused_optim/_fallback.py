@@ -24,8 +24,8 @@ def _obstacle(group: Group, param: torch.Tensor) -> str | None:
 @functools.cache
 def _warn_once(device_type: str, obstacle: str) -> None:
     warnings.warn(
-        f"fused_optim has no kernels for this {device_type} device: {obstacle}. Its parameters are "
-        "stepped by torch's own code. `python -m fused_optim` shows what was built.",
+        f"fused_optim has no kernels for this {device_type} device: {obstacle}. torch's own code "
+        "steps the parameters there. `python -m fused_optim` shows how to reinstall.",
         stacklevel=2,
     )
 
