@@ -26,9 +26,11 @@ def in_groups(params):
 def test_each_group_steps_as_an_optimizer_with_its_storage_would(case, device):
     params = make_params(device, torch.bfloat16, [(9, 32)] * len(STORAGES))
     copies = clones(params)
-    together = case.ours(in_groups(params), state_dtype="int8")
+    # On a GPU a sum's order depends on the kernel. The average gives all runs the same one.
+    stages = {"ema_decay": 0.5} if case.takes_sums else {}
+    together = case.ours(in_groups(params), state_dtype="int8", **stages)
     apart = [
-        case.ours([param], **{"state_dtype": torch.int8} | storage)
+        case.ours([param], **{"state_dtype": torch.int8} | storage | stages)
         for param, storage in zip(copies, STORAGES, strict=True)
     ]
     for _ in range(3):
