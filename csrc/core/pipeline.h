@@ -130,6 +130,24 @@ FO_INLINE void stage_gradients(const coefficients *c, vec (*values)[FO_ARRAYS], 
     }
 }
 
+/* For a rule that skips absent rows, a window's sum is +0 only in rows that it has not been given.
+ * In the others a zero is made -0. */
+FO_INLINE bool marks_rows(int rule, const coefficients *c) {
+    return rule_has(rule, FO_SKIPS_ABSENT_ROWS) && (c->reads & FO_BIT(FO_ACCUMULATOR));
+}
+
+FO_INLINE vec marked(vec x, vec_mask absent) {
+    return vec_select(absent, vec_splat(0), vec_select(x == 0, vec_splat((real)-0.0), x));
+}
+
+FO_INLINE void stage_marked_gradient(const coefficients *c, vec (*values)[FO_ARRAYS], vec *grad) {
+    vec *sum = &(*values)[FO_ACCUMULATOR];
+    const vec_mask absent = vec_is_plus_zero(c->reads & FO_BIT(FO_GRAD) ? vec_splat(1) : *sum);
+    stage_gradients(c, values, 1, grad);
+    *grad = marked(*grad, absent);
+    if (c->actions & FO_KEEP_SUM) *sum = marked(*sum, absent);
+}
+
 FO_INLINE void apply_rule(fo_pass pass, const coefficients *c, vec *values, vec grad,
                           vec_sums *sums) {
     rule_state state;
@@ -170,7 +188,11 @@ FO_INLINE void run_pipeline(fo_pass pass, const coefficients *c, int param_forma
     }
 #endif
     vec grads[FO_LARGEST_BUNDLE];
-    stage_gradients(c, values, count, grads);
+    if (!FO_NO_ELEMENT_STAGES && marks_rows(pass.rule, c)) {
+        FO_EACH (i, count) stage_marked_gradient(c, &values[i], &grads[i]);
+    } else {
+        stage_gradients(c, values, count, grads);
+    }
     if (pass.measuring || FO_NO_ELEMENT_STAGES || (c->actions & FO_APPLY_RULE)) {
         FO_EACH (i, count) apply_rule(pass, c, values[i], grads[i], sums);
     }

@@ -56,7 +56,9 @@ static void run_all_rows(chunk_run *run, const coefficients *c, const fo_sparse 
                          int64_t begin, int64_t end) {
     coefficients untouched = *c;
     skip_untouched(&untouched, sparse->zero_grad);
-    if (run->pass.measuring || untouched.writes == c->writes) {
+    const bool marks = marks_rows(run->pass.rule, c);
+    if (marks) untouched.reads &= ~FO_BIT(FO_GRAD);
+    if (run->pass.measuring || (untouched.writes == c->writes && !marks)) {
         run_tiles(run, c, (piece){begin, end, -1});
         return;
     }

@@ -8,6 +8,7 @@ typedef bool vec_mask;
 
 FO_INLINE vec vec_splat(real x) { return x; }
 FO_INLINE vec vec_select(vec_mask mask, vec yes, vec no) { return mask ? yes : no; }
+FO_INLINE vec_mask vec_is_plus_zero(vec x) { return x == 0 && !signbit(x); }
 FO_INLINE real vec_first(vec x) { return x; }
 FO_INLINE vec vec_swap(vec x, int distance) { return x; }
 

@@ -12,6 +12,7 @@ FO_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
     return (vec)((mask & (vec_mask)yes) | (~mask & (vec_mask)no));
 }
 
+FO_INLINE vec_mask vec_is_plus_zero(vec x) { return (vec_mask)x == 0; }
 FO_INLINE vec vec_abs(vec x) { return (vec)((vec_mask)x & ~(vec_mask)vec_splat((real)-0.0)); }
 
 FO_INLINE real vec_first(vec x) { return x[0]; }

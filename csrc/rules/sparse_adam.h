@@ -3,8 +3,8 @@
 
 #include "rules/adam.h"
 
-/* An accumulator does not remember which rows it was given, so with `skips_zeros` an element whose
- * gradient is zero stands still too. */
+/* With `skips_zeros` an element whose gradient is +0 stands still. That is how an accumulation
+ * window says that none of its gradients had the element's row. */
 FO_OPTIONS(sparse_adam, beta1, beta2, eps, skips_zeros);
 FO_STATES(sparse_adam, exp_avg, exp_avg_sq);
 FO_RULE(sparse_adam, FO_SKIPS_ABSENT_ROWS | FO_DIVISOR(sparse_adam, exp_avg_sq),
@@ -28,7 +28,7 @@ FO_INLINE void sparse_adam_update(const sparse_adam_coefficients *c, vec *param,
     vec moved = *param;
     adam_state next = {s->exp_avg, s->exp_avg_sq};
     adam_update(&c->adam, &moved, grad, &next);
-    const vec_mask stands = (c->skips_zeros ? grad : vec_splat(1)) == 0;
+    const vec_mask stands = vec_is_plus_zero(c->skips_zeros ? grad : vec_splat(1));
     *param = vec_select(stands, *param, moved);
     s->exp_avg = vec_select(stands, s->exp_avg, next.exp_avg);
     s->exp_avg_sq = vec_select(stands, s->exp_avg_sq, next.exp_avg_sq);

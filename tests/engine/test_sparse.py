@@ -185,6 +185,32 @@ def test_sparse_adam_leaves_other_rows_under_any_stage(stages, device):
         assert (now != then).all(1).tolist() == [False, True, True, False]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+def test_sparse_adam_moves_zeros_in_rows_that_a_window_touched(maximize, dtype, device):
+    """Gradients of -1, 0 and 1 are often zero, and often cancel."""
+    torch.manual_seed(0)
+    param = torch.randn(12, 21, dtype=dtype, device=device, requires_grad=True)
+    twin = param.detach().cpu().clone().requires_grad_()
+    ours = fused_optim.SparseAdam([param], 0.1, maximize=maximize, accumulation_steps=3)
+    theirs = torch.optim.SparseAdam([twin], 0.1, maximize=maximize)
+    for window in range(4):
+        grads = [
+            torch.sparse_coo_tensor(
+                torch.randint(12, (1, 3)), torch.randint(-1, 2, (3, 21)), (12, 21), dtype=dtype
+            )
+            for _ in range(3 - window % 2)
+        ]
+        for grad in [*grads, None][:3]:
+            param.grad = grad if grad is None else grad.to(device)
+            ours.step()
+            ours.load_state_dict(ours.state_dict())
+        twin.grad = sum(grads[1:], grads[0]) / 3
+        theirs.step()
+    torch.testing.assert_close(param.cpu(), twin)
+
+
 def test_sparse_adam_refuses_dense_gradients():
     (param,) = make_params(shapes=[(4, 3)])
     param.grad = torch.ones_like(param)

@@ -31,10 +31,7 @@ def _count_in_ints(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None
 
 
 class SparseAdam(FusedOptimizer, torch.optim.SparseAdam):
-    """`torch.optim.SparseAdam`, fused: only the rows in the gradient are read and written.
-
-    With `accumulation_steps`, the elements that move are those whose mean gradient is not zero.
-    """
+    """`torch.optim.SparseAdam`, fused: only the rows in the gradient are read and written."""
 
     _rule = Rule(
         "sparse_adam", {**BETAS, "weight_decay": constant(0), "skips_zeros": Source(_skips_zeros)}
