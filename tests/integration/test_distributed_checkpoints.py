@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import fused_optim
+import fused_optim.apex
 from cases import ONE_EACH, Case
 from composed import ALL
 from fused_optim._state import local, viewed_as
@@ -187,3 +188,32 @@ def test_sgd_with_state_for_its_16_bit_parameters_only():
     model.zero_grad()
     set_optimizer_state_dict(model, resumed, get_optimizer_state_dict(model, saved))
     assert resumed.state[model[0].weight]["step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("cls", "dtype", "options"),
+    [
+        (fused_optim.SGD, torch.bfloat16, {}),
+        (fused_optim.apex.FusedAdagrad, torch.bfloat16, {}),
+        (fused_optim.apex.FusedSGD, torch.float32, {"momentum": 0.9, "dampening": 0.5}),
+    ],
+    ids=["SGD", "FusedAdagrad", "FusedSGD"],
+)
+def test_format_1_without_counts_opens_by_the_documented_way(cls, dtype, options, tmp_path):
+    model = nn.Linear(4, 4).to(dtype)
+    saved = cls(model.parameters(), lr=0.1, **options)
+    train(saved, steps=2)
+    model.zero_grad()
+    checkpoint = copy.deepcopy(get_optimizer_state_dict(model, saved))
+    for state in checkpoint["state"].values():
+        del state["step"]
+    dcp.save(checkpoint, checkpoint_id=tmp_path)
+    resumed = cls((model := copy.deepcopy(model)).parameters(), lr=1, **options)
+    loaded = get_optimizer_state_dict(model, resumed)
+    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        dcp.load(loaded, checkpoint_id=tmp_path)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(loaded, checkpoint_id=tmp_path, planner=planner)
+    set_optimizer_state_dict(model, resumed, loaded)
+    train(saved, resumed)
+    torch.testing.assert_close(params_of(resumed), params_of(saved))

@@ -10,7 +10,21 @@ from fused_optim._rule import Group, Rule
 from fused_optim._state import State
 
 
-class SGD(FusedOptimizer, torch.optim.SGD):
+class WithMomentumBuffer(FusedOptimizer):
+    """Its count tells the kernel whether a buffer has yet to take its first gradient."""
+
+    def _initial_value(self, key: str, group: Group, state: State) -> Any:
+        # A buffer with no count, as torch saves it, is past its first step.
+        return key == "step" and state.get("momentum_buffer") is not None
+
+    def _completed(self, group: Group, param: Tensor, keys: list[str], shared: State) -> State:
+        state = super()._completed(group, param, keys, shared)
+        if "momentum_buffer" in keys:  # a buffer that the user removed starts afresh
+            state["step"] = torch.zeros_like(state["step"])
+        return state
+
+
+class SGD(WithMomentumBuffer, torch.optim.SGD):
     """`torch.optim.SGD`, fused.
 
     With momentum, the state also has a `step`. It tells the kernel which update is the first, even
@@ -48,13 +62,3 @@ class SGD(FusedOptimizer, torch.optim.SGD):
             fused=fused,
         )
         self._set_options(options, capturable=capturable)
-
-    def _initial_value(self, key: str, group: Group, state: State) -> Any:
-        # A buffer with no count, as torch saves it, is past its first step.
-        return key == "step" and state.get("momentum_buffer") is not None
-
-    def _completed(self, group: Group, param: Tensor, keys: list[str], shared: State) -> State:
-        state = super()._completed(group, param, keys, shared)
-        if "momentum_buffer" in keys:  # a buffer that the user removed starts afresh
-            state["step"] = torch.zeros_like(state["step"])
-        return state

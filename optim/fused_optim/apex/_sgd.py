@@ -1,17 +1,17 @@
 from collections.abc import Iterator
 from typing import Unpack
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fused_optim._optimizers.sgd import WithMomentumBuffer
 from fused_optim._rule import Group, Rule, constant
-from fused_optim._state import State
+from fused_optim._state import local
 from fused_optim.apex import amp_C
 from fused_optim.apex._base import ApexOptimizer, ExtrasWithMasters, States, drop_unused_counts
 
 
-class FusedSGD(ApexOptimizer):
+class FusedSGD(WithMomentumBuffer, ApexOptimizer):
     """apex's `FusedSGD`: the update of `torch.optim.SGD`.
 
     Args:
@@ -57,25 +57,19 @@ class FusedSGD(ApexOptimizer):
             raise ValueError("FusedSGD needs lr, as an argument or in every parameter group")
         super().add_param_group(param_group)
 
-    # The count tells the kernel whether the buffer has yet to take its first gradient.
-
-    def _initial_value(self, key: str, group: Group, state: State) -> bool:
-        return key == "step" and state.get("momentum_buffer") is not None
-
-    def _completed(self, group: Group, param: Tensor, keys: list[str], shared: State) -> State:
-        state = super()._completed(group, param, keys, shared)
-        if "momentum_buffer" in keys:
-            state["step"] = torch.zeros_like(state["step"])
-        return state
-
     def _take_modes(self, saved: Group) -> Iterator[tuple[str, object, object]]:
         is_torchs = saved.pop("differentiable", None) is not None
         if is_torchs and saved.get("weight_decay") and saved.get("momentum"):
             yield "wd_after_momentum", False, self.wd_after_momentum
 
-    def _has_only_counts(self, group: Group) -> bool:
-        return not group["momentum"]
-
     def _to_apex(self, saved: Group, states: States) -> None:
         if not saved["dampening"]:  # without it, the first step is like any other
             drop_unused_counts(states)
+
+    def _from_apex(self, group: Group, saved: Group, states: States) -> None:
+        super()._from_apex(group, saved, states)
+        # A partial distributed load of a checkpoint without counts leaves them at 0.
+        for _, state in states:
+            buffer = state.get("momentum_buffer")
+            if state.get("step") == 0 and isinstance(buffer, Tensor) and local(buffer).any():
+                del state["step"]
