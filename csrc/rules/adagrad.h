@@ -3,10 +3,12 @@
 
 #include "rules/rule.h"
 
-FO_OPTIONS(adagrad, lr_decay, eps, eps_inside_sqrt);
+/* `uncounted` is for a caller with no lr_decay, and no place for a count. */
+FO_OPTIONS(adagrad, lr_decay, eps, eps_inside_sqrt, uncounted);
 FO_STATES(adagrad, sum);
 FO_RULE(adagrad, FO_DIVISOR(adagrad, sum),
         FO_ABOUT(adagrad, sum).start_key = "initial_accumulator_value",
+        .operand[FO_STEP].only_without = FO_OPTION(adagrad, uncounted),
         .zero_grad = FO_ZERO_KEEPS_ALL);
 
 typedef struct {

@@ -14,7 +14,8 @@ fo_operand_sets fo_group_operands(const double *stages, const fo_step_group *gro
         const fo_state_traits *traits = &rule->operand[operand];
         if ((operand >= FO_ACCUMULATOR && operand < FO_ARRAYS) || !fo_operand_key(rule, operand))
             continue;
-        if (!traits->only_with || is_set(&group->options, traits->only_with))
+        if ((!traits->only_with || is_set(&group->options, traits->only_with)) &&
+            !(traits->only_without && is_set(&group->options, traits->only_without)))
             updated |= FO_BIT(operand);
         if (traits->only_for == FO_VECTORS) sets.only_vectors |= FO_BIT(operand);
         if (traits->only_for == FO_MATRICES_OR_MORE) sets.only_matrices |= FO_BIT(operand);

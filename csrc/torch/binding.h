@@ -33,6 +33,6 @@ struct Binding {
 // Steps holder.param_groups, each by its binding, or all by one. fused_optim._rule.step_groups says
 // what it returns, and fused_optim._rule.Helpers what it asks of `helpers`.
 py::object step_groups(py::handle helpers, py::handle bindings, py::handle holder, py::handle state,
-                       bool ready);
+                       bool ready, py::handle commits);
 
 } // namespace fused_optim

@@ -306,8 +306,12 @@ class Walk {
 } // namespace
 
 py::object step_groups(py::handle helpers, py::handle bindings, py::handle holder, py::handle state,
-                       bool ready) {
-    return Walk(helpers, bindings, holder, state).step(ready);
+                       bool ready, py::handle commits) {
+    const py::object due = as_list(commits);
+    py::object needs = Walk(helpers, bindings, holder, state).step(ready);
+    if (needs.is_none())
+        for (const py::handle commit : items(due)) commit();
+    return needs;
 }
 
 } // namespace fused_optim

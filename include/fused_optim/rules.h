@@ -88,7 +88,8 @@ typedef enum { FO_ANY_RANK, FO_VECTORS, FO_MATRICES_OR_MORE } fo_rank;
 
 /* How an entry of the state is made. Options are given by number, and 0 is none. */
 typedef struct {
-    int only_with; /* it exists only while this option is nonzero */
+    int only_with;    /* it exists only while this option is nonzero */
+    int only_without; /* or zero */
     fo_rank only_for;
     fo_precision least_precision;
     int wide_with; /* while this option is nonzero it needs FO_32_BITS */

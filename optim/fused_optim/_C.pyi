@@ -26,6 +26,7 @@ def step_groups(
     holder: object,
     state: dict[torch.Tensor, Any],
     ready: bool,
+    commits: Sequence[Callable[[], object]],
     /,
 ) -> _Needs | None: ...
 def describe_rule(name: str, /) -> tuple[list[str], list[tuple[Any, ...]], bool]: ...

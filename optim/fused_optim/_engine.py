@@ -1,8 +1,6 @@
 """The base of every optimizer class. A step is one native call: Python runs only to make state."""
 
 import inspect
-import operator
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -125,11 +123,7 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
         if (length or self._may_have_window) and self._must_close_window(groups, length):
             holder = self._holder_of(groups, {"accumulation_steps": 2})  # so this call is its last
         rules = self._rules_for(holder.param_groups)
-        if commits:
-            needs = _together(partial(step_groups, rules, holder, self.state, False), commits)
-        else:
-            needs = step_groups(rules, holder, self.state, False)
-        if needs:
+        if needs := step_groups(rules, holder, self.state, False, commits):
             self._step_with_help(holder, commits, *needs)
 
     def _step_with_help(
@@ -155,8 +149,8 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
                     norm = torch.zeros((), dtype=torch.float64, device=norm_device)
                 self._grad_norm = holder._grad_norm = norm
             rules = self._rules_for(holder.param_groups)
-            step = partial(step_groups, rules, holder, self._with(completed, holder), True)
-            if _together(step, [*self._installing(completed), *commits]):
+            commits = [*self._installing(completed), *commits]
+            if step_groups(rules, holder, self._with(completed, holder), True, commits):
                 raise RuntimeError(
                     "fused_optim: another thread changed the optimizer during step()"
                 )
@@ -213,16 +207,6 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_grad_norm": self._grad_norm}
-
-
-def _together(step: Callable[[], Any], commits: Sequence[Commit]) -> Any:
-    """Calls `step`, and then `commits` unless it returns what it needs first.
-
-    Python raises KeyboardInterrupt only between bytecodes, and these iterators run none.
-    """
-    call: Callable[[Commit], object] = operator.call
-    commit: Commit = partial(deque, map(call, commits), 0)
-    return next(filter(None, map(call, (step, commit))), None)
 
 
 def _step(optimizer: FusedOptimizer, *args: Any, **kwargs: Any) -> float | None:

@@ -4,19 +4,23 @@ is not, it is saved as float32, which holds all of it exactly, and narrowed agai
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from fused_optim._dtypes import chosen_by
+from fused_optim._placement import is_flattened
 from fused_optim._rule import Group
 from fused_optim._state import State, local, viewed_as
 
 
 def is_needed_by(param: Tensor) -> bool:
-    return getattr(param, "_fsdp_flattened", False) and not hasattr(param, "_is_flat_param")
+    return is_flattened(param) and not hasattr(param, "_is_flat_param")
 
 
 def widen(groups: list[Group], checkpoint: dict[str, Any]) -> None:
     """Master bits become the whole numbers that they spell."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return
     states = checkpoint["state"]
     ids = [
         saved_id

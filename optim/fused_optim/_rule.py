@@ -43,6 +43,7 @@ _COMMON |= dict.fromkeys(
         "no_bias_correction",
         "eps_outside_max",
         "eps_in_square",
+        "uncounted",
     ),
     constant(0),
 )
@@ -131,9 +132,10 @@ class Helpers:
         return Shards(params, norm_group)
 
 
-# step_groups(rules, holder, state, ready) steps `holder.param_groups` in one native call, by one
-# Rule or by a list with one for each group. If state is missing, some parameters need torch's code,
-# or `holder._grad_norm` is not beside a parameter, it changes nothing and returns
+# step_groups(rules, holder, state, ready, commits) steps `holder.param_groups` in one native call,
+# by one Rule or by a list with one for each group, and then calls each of `commits`. If state is
+# missing, some parameters need torch's code, or `holder._grad_norm` is not beside a parameter, it
+# changes nothing and returns
 #
 #     ([(group, parameter, missing keys)], [(group, parameter)], device for the norm or None)
 #

@@ -4,7 +4,7 @@ from typing import Unpack
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fused_optim._rule import Group, Rule, constant
+from fused_optim._rule import Group, Rule, Source, constant
 from fused_optim.apex import amp_C
 from fused_optim.apex._base import ApexOptimizer, ExtrasWithMasters, States, drop_unused_counts
 
@@ -46,6 +46,8 @@ class FusedAdagrad(ApexOptimizer):
         sources = {
             "decoupled_weight_decay": constant(adagrad_w_mode),
             "lr_decay": constant(0),
+            # A count only seeds rounding. The engine keeps one for a 16-bit parameter anyway.
+            "uncounted": Source(lambda group: not group.get("state_dtype")),
         }
         return Rule("adagrad", sources, added=frozenset({"step"}))
 

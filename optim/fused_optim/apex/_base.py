@@ -1,6 +1,7 @@
 """What apex's optimizers share: modes as attributes, `set_grad_none`, and a count in each group."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from math import inf
 from typing import Any, ClassVar, TypedDict
@@ -39,10 +40,15 @@ class ApexOptimizer(FusedOptimizer):
     """A subclass makes its rule from its `_modes`, and may convert checkpoints group by group."""
 
     # Attributes that choose a form of the rule. As in apex, they are in no group or checkpoint.
-    _modes: ClassVar[tuple[str, ...]]
+    _modes: ClassVar[tuple[str, ...]] = ()
+    _read_modes: ClassVar[Callable[[Any], Any]]
     # Other attributes that a copy or a pickle must keep.
     _attributes: ClassVar[tuple[str, ...]] = ()
     _make_rule: ClassVar[Callable[..., Rule]]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._read_modes = operator.attrgetter("_make_rule", *cls._modes)
 
     def __init__(
         self, params: ParamsT, defaults: Group, set_grad_none: bool, extras: Mapping[str, Any]
@@ -64,9 +70,7 @@ class ApexOptimizer(FusedOptimizer):
 
     @property
     def _rule(self) -> Rule:  # type: ignore[override]
-        return _cached_rule(
-            type(self)._make_rule, *[bool(getattr(self, mode)) for mode in self._modes]
-        )
+        return _cached_rule(*type(self)._read_modes(self))
 
     @functools.cached_property
     def _dummy_overflow_buf(self) -> Tensor:
@@ -85,10 +89,6 @@ class ApexOptimizer(FusedOptimizer):
 
     def _to_apex(self, saved: Group, states: States) -> None:
         """Edits copies of a group and its states into apex's layout."""
-
-    def _has_only_counts(self, group: Group) -> bool:
-        """Whether some of the group's parameters may be stepped without any state."""
-        return False
 
     def _from_apex(self, group: Group, saved: Group, states: States) -> None:
         """Edits copies of a saved group and its states, apex's or torch's, to suit `group`."""
@@ -127,10 +127,6 @@ class ApexOptimizer(FusedOptimizer):
         def convert(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
             for _group, saved, states in self._editable(checkpoint):
                 self._to_apex(saved, states)
-                if checkpoint["state"] and self._has_only_counts(saved):
-                    # Distributed checkpointing wants an entry for every parameter, or for none.
-                    for key in saved["params"]:
-                        checkpoint["state"].setdefault(key, {})
 
         with self.register_state_dict_post_hook(convert, prepend=True):  # before the user's hooks
             return super().state_dict()
@@ -173,8 +169,9 @@ class CountingOptimizer(ApexOptimizer):
             if not group["params"]:  # DeepSpeed's ZeRO-3 steps each group with the others emptied
                 continue
             count = group.get("step", 0)
-            if not isinstance(count, Tensor):
-                commits.append(functools.partial(group.update, step=count + (not found_inf)))
+            if type(count) is int or not isinstance(count, Tensor):  # the first is much quicker
+                count += not found_inf
+                commits.append(functools.partial(operator.setitem, group, "step", count))
             elif isinstance(found_inf, Tensor):  # without waiting for a GPU
                 taken = found_inf.to(count.device).reshape(()) == 0
                 commits.append(functools.partial(count.add_, taken))
@@ -215,8 +212,8 @@ def _whole_number(count: Any) -> int:
 
 
 @functools.cache
-def _cached_rule(make: Callable[..., Rule], *modes: bool) -> Rule:
-    return make(*modes)
+def _cached_rule(make: Callable[..., Rule], *modes: object) -> Rule:
+    return make(*map(bool, modes))
 
 
 def counted_rule(name: str, sources: Mapping[str, Source], **stages: Source) -> Rule:
