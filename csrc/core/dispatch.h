@@ -45,10 +45,10 @@ FO_INLINE int rule_state_count(int rule) {
 #undef X
 }
 
-/* The array that is scratch space, or -1. */
+/* The scratch array that it fills for its caller, or -1. The result comes back in the next. */
 FO_INLINE int rule_scratch(int rule) {
 #define X(name) \
-    case FO_RULE_##name: return FO_STATE + name##_state_count - 1;
+    case FO_RULE_##name: return FO_STATE + name##_state_count - 2;
     switch (rule) {
         FO_EXTERNAL_RULES(X)
     default: return -1;
@@ -72,7 +72,7 @@ FO_INLINE void rule_measure(int rule, const rule_coefficients *c, vec param, vec
 #define X(name) \
     case FO_RULE_##name: name##_measure(&c->name, param, grad, &s->name, sums); break;
 #define PROPOSE(name) \
-    case FO_RULE_##name: name##_propose(&c->name, grad, &s->name); break;
+    case FO_RULE_##name: name##_propose(&c->name, grad, &s->name, sums); break;
     switch (rule) {
         FO_MEASURING_RULES(X)
         FO_EXTERNAL_RULES(PROPOSE)

@@ -85,8 +85,7 @@ fo_error fo_prepare(const fo_job *job) {
     unsigned tasks = FO_BIT(FO_PREPARE);
     if (rule->traits & FO_ROW_STATE) tasks |= FO_BIT(FO_SUM_SQUARES) | FO_BIT(FO_FINISH_ROWS);
     if (rule->traits & FO_COLUMN_STATE) tasks |= FO_FACTORING_TASKS;
-    if (rule->kind != FO_ELEMENTWISE) tasks |= FO_BIT(FO_MEASURE);
-    if (rule->kind == FO_MEASURING) tasks |= FO_BIT(FO_SUM_TENSORS);
+    if (rule->kind != FO_ELEMENTWISE) tasks |= FO_BIT(FO_MEASURE) | FO_BIT(FO_SUM_TENSORS);
     return run_all(job, tasks, job->rule);
 }
 

@@ -16,6 +16,8 @@ static inline int layout_of(const fo_job *job, const fo_tensor *tensor) {
     const fo_stages *stages = &job->stages;
     const int format = tensor->format[FO_PARAM];
     if (format == FO_F64) return FO_LAYOUT_f64;
+    /* Its scratch arrays have formats of their own, and its sums must keep the tensors' order. */
+    if (fo_rules[job->rule]->kind == FO_EXTERNAL_DIRECTION) return FO_LAYOUT_mixed;
     const bool staged = (stages->grad_scale && !stages->keep_grads) ||
                         stages->max_grad_value != 0 ||
                         (tensor->arrays & (FO_BIT(FO_ACCUMULATOR) | FO_BIT(FO_AVERAGE)));

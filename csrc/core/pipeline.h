@@ -66,7 +66,16 @@ FO_INLINE bool advances_early(int rule) {
 
 FO_INLINE bool pass_reads(fo_pass pass, const coefficients *c, int array) {
     if (advances_early(pass.rule) && array == FO_GRAD) return pass.measuring;
-    if (pass.measuring && array == rule_scratch(pass.rule)) return false;
+    if (rule_scratch(pass.rule) >= 0) {
+        const bool is_staged = array == FO_GRAD || array == FO_ACCUMULATOR;
+        if (FO_BIT(array) & FO_STATE_BITS)
+            return array == (pass.measuring ? FO_STATE : rule_scratch(pass.rule) + 1) &&
+                   (c->reads & FO_BIT(array));
+        if (pass.measuring && !is_staged && !(c->actions & FO_ADD_L2)) return false;
+        if (!pass.measuring && is_staged && (c->actions & FO_APPLY_RULE) &&
+            !(c->writes & FO_BIT(FO_GRAD)))
+            return false;
+    }
     if (pass.measuring && array != FO_GRAD && array != FO_ACCUMULATOR &&
         (c->actions & FO_MEASURE_ONLY_GRAD))
         return false;
@@ -75,7 +84,8 @@ FO_INLINE bool pass_reads(fo_pass pass, const coefficients *c, int array) {
 }
 
 FO_INLINE bool pass_writes(fo_pass pass, const coefficients *c, int array) {
-    if (array == rule_scratch(pass.rule)) return pass.measuring;
+    if (rule_scratch(pass.rule) >= 0 && (FO_BIT(array) & FO_STATE_BITS))
+        return pass.measuring && (array == FO_STATE || array == rule_scratch(pass.rule));
     if (advances_early(pass.rule) && array >= FO_STATE)
         return pass.measuring && pass_knows(pass, array);
     if (pass.measuring || !pass_knows(pass, array)) return false;

@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "core/symmetric.h"
 #include "formats/table.h"
 #include "rules/sums.h"
 
@@ -74,6 +75,11 @@ struct fo_backend {
     bool sums_entries_first; /* of a sparse gradient, in a task of its own */
     bool decodes_in_kernel;  /* int8 blocks and rows' factors need no tiles */
     fo_error (*run)(const fo_runtime *runtime, const fo_plan *plan, const fo_task *task);
+    fo_error (*mirror)(const fo_runtime *runtime, const fo_mirror *work);
+    /* For products. A symmetric one with at least two strips of rows computes only its upper ones.
+     */
+    int32_t strip_rows;
+    int64_t batch_elements;
 };
 
 /* The tensor that holds `position`: the last in the segment that starts at or before it. An empty

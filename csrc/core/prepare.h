@@ -90,7 +90,7 @@ FO_INLINE window advance_window(const fo_stages *stages, const fo_group *group,
     const double calls = given != 0 ? given - (given_window(stages, group) - 1) * length
                                     : COUNTER(counts, FO_WINDOW_CALLS) + 1;
     const double grads = COUNTER(counts, FO_WINDOW_GRADS) + (tensor->data[FO_GRAD] ? 1 : 0);
-    const window now = {calls >= length, grads > 0, calls};
+    const window now = {calls >= length && !stages->only_accumulates, grads > 0, calls};
     COUNTER(counts, FO_WINDOW_CALLS) = now.closes ? 0 : calls;
     COUNTER(counts, FO_WINDOW_GRADS) = now.closes ? 0 : grads;
     return now;

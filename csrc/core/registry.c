@@ -33,7 +33,7 @@ const char *fo_operand_key(const fo_rule *rule, int operand) {
         return rule->scalars[operand - FO_SCALAR];
     if (operand < FO_STATE || operand >= FO_ACCUMULATOR) return common[operand];
     const char *const *key = &rule->states[operand - FO_STATE];
-    return rule->kind == FO_EXTERNAL_DIRECTION && !if_named(key[1]) ? NULL : if_named(*key);
+    return rule->kind == FO_EXTERNAL_DIRECTION && !if_named(key[2]) ? NULL : if_named(*key);
 }
 
 fo_state_traits fo_operand_traits(const fo_rule *rule, int operand) {

@@ -1,6 +1,7 @@
 /* The CPU back end: picks an instruction set at run time, and shares tasks among threads. */
 #include <stdatomic.h>
 
+#include "core/mirror.h"
 #include "cpu/kernels.h"
 
 #ifdef __x86_64__
@@ -78,6 +79,21 @@ static fo_error run(const fo_cpu_kernels *kernels, const fo_runtime *runtime, co
     return NULL;
 }
 
+static void mirror_tiles(void *work, int64_t begin, int64_t end) {
+    const fo_mirror local = *(const fo_mirror *)work;
+    /* Scattered, since only the tiles above the diagonal have work. */
+    for (int64_t i = begin; i < end; i++)
+        mirror_tile(&local, i < local.tiles / 2 ? 2 * i + 1 : 2 * (i - local.tiles / 2), 0, 1);
+}
+
+static fo_error mirror(const fo_runtime *runtime, const fo_mirror *work) {
+    runtime->parallel_for(work->tiles, 64, mirror_tiles, (void *)work);
+    return NULL;
+}
+
+/* Products gain from a batch that stays in the cache. */
+enum { STRIP_ROWS = 128, BATCH_ELEMENTS = 1 << 19 };
+
 #define DECLARE(layout, isa) extern const fo_cpu_kernels fo_kernels_##isa##_##layout;
 #define ADDRESS(layout, isa) &fo_kernels_##isa##_##layout,
 #define X(isa)                                                                     \
@@ -87,7 +103,11 @@ static fo_error run(const fo_cpu_kernels *kernels, const fo_runtime *runtime, co
         static const fo_cpu_kernels *const kernels[] = {FO_LAYOUTS(ADDRESS, isa)}; \
         return run(kernels[task->segment.layout], runtime, plan, task);            \
     }                                                                              \
-    static const fo_backend backend_##isa = {.chunk_size = chunk_size, .run = run_##isa};
+    static const fo_backend backend_##isa = {.chunk_size = chunk_size,             \
+                                             .run = run_##isa,                     \
+                                             .mirror = mirror,                     \
+                                             .strip_rows = STRIP_ROWS,             \
+                                             .batch_elements = BATCH_ELEMENTS};
 ISAS(X)
 #undef X
 

@@ -18,6 +18,8 @@ enum {
     /* Kernel arguments may take 32,764 bytes since CUDA 12.1. Long ones make a launch slower. */
     FO_SHORT_TABLE_BYTES = 2048,
     FO_LONG_TABLE_BYTES = 32736,
+    FO_STRIP_ROWS = 512,
+    FO_BATCH_ELEMENTS = 1 << 27, /* enough to fill a GPU with products */
 };
 #else
 #include FO_CUDA_LIMITS
@@ -40,6 +42,7 @@ static inline int64_t blocks_for(int64_t threads) {
 /* Passes `packets` packets by value in a table of `table_bytes`, and copies them to `to`. */
 fo_error fo_launch_upload(fo_grid grid, fo_packet *to, const fo_packet *from, int32_t packets,
                           int32_t table_bytes);
+fo_error fo_launch_mirror(fo_grid grid, const fo_mirror *work);
 fo_error fo_launch_sum(fo_grid grid, const fo_plan *plan, const fo_task *task);
 
 #define X(layout, unused) \

@@ -54,8 +54,16 @@ static fo_error run(const fo_runtime *runtime, const fo_plan *plan, const fo_tas
     return (sum ? fo_launch_sum : launchers[task.segment.layout])(grid, plan, &task);
 }
 
+static fo_error mirror(const fo_runtime *runtime, const fo_mirror *work) {
+    if (work->tiles > INT32_MAX) return "too many elements for one CUDA launch";
+    return fo_launch_mirror((fo_grid){runtime->cuda_stream, work->tiles}, work);
+}
+
 const fo_backend fo_cuda_backend = {.chunk_size = chunk_size,
                                     .has_own_memory = true,
                                     .sums_entries_first = true,
                                     .decodes_in_kernel = true,
-                                    .run = run};
+                                    .run = run,
+                                    .mirror = mirror,
+                                    .strip_rows = FO_STRIP_ROWS,
+                                    .batch_elements = FO_BATCH_ELEMENTS};

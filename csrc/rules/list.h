@@ -26,6 +26,7 @@
     X(lamb) \
     X(novograd) \
     X(adafactor) \
+    X(normuon) \
     X(l2norm)
 
 #define FO_EXTERNAL_RULES(X) \
@@ -33,6 +34,7 @@
 
 /* Those of the above that have FO_ROW_STATE. */
 #define FO_LINE_RULES(X) \
+    X(normuon) \
     X(adafactor)
 
 #define FO_RULES(X) FO_ELEMENTWISE_RULES(X) FO_MEASURING_RULES(X) FO_EXTERNAL_RULES(X)
@@ -66,6 +68,7 @@ enum {
 #include "rules/lion.h"
 #include "rules/muon.h"
 #include "rules/nadam.h"
+#include "rules/normuon.h"
 #include "rules/novograd.h"
 #include "rules/radam.h"
 #include "rules/recode.h"

@@ -21,7 +21,8 @@
  *
  * and one that hands a whole tensor to its caller between two passes declares
  *
- *     name_propose                fills its last state, and changes nothing else */
+ *     name_propose                advances its first state and fills its last but one; name_update
+ * sees only the last, which the caller has made of that */
 #pragma once
 
 #include "fused_optim/job.h"

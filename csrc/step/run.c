@@ -5,21 +5,27 @@
 
 #define EACH_TABLE(table, step) \
     for (fo_table *table = (step)->tables; table; (table) = (table)->next)
-#define RUN(step, table, call) \
-    (SERVICE(step, enter, (table)->device), fo_check_launch(step, (table)->device, call))
 
 static const float *fetch_number(const fo_work *step, const void *handle, const fo_table *table) {
     return handle ? SERVICE(step, fetch, handle, table->device, FO_F32) : NULL;
 }
 
 /* Does everything that can fail short of a launch, and writes nothing. */
+void fo_start_job(const fo_work *step, const fo_device *device, fo_job *job) {
+    job->backend = device->backend;
+    job->runtime = device->runtime;
+    const fo_memory memory = fo_memory_needed(job);
+    job->host_memory = SERVICE(step, allocate, NULL, memory.host_bytes);
+    if (memory.device_bytes)
+        job->device_memory = SERVICE(step, allocate, device, memory.device_bytes);
+    RUN(step, device, fo_begin(job));
+}
+
 static void begin_job(const fo_work *step, fo_table *table) {
     const fo_description *given = step->given;
     fo_job *job = &table->job;
 #define X(type, name, off, most) .name = (type)given->stages[FO_STAGE_##name],
     *job = (fo_job){
-        .backend = table->device->backend,
-        .runtime = table->device->runtime,
         .rule = table->rule,
         .tensor_count = table->tensors.count,
         .group_count = table->groups.count,
@@ -31,14 +37,11 @@ static void begin_job(const fo_work *step, fo_table *table) {
         .sparse = table->sparse.items,
         .stages = {.grad_scale = fetch_number(step, given->grad_scale, table),
                    .found_inf = fetch_number(step, given->found_inf, table),
+                   .only_accumulates = given->only_accumulates,
                    FO_STAGES(X)},
     };
 #undef X
-    const fo_memory memory = fo_memory_needed(job);
-    job->host_memory = SERVICE(step, allocate, NULL, memory.host_bytes);
-    if (memory.device_bytes)
-        job->device_memory = SERVICE(step, allocate, table->device, memory.device_bytes);
-    RUN(step, table, fo_begin(job));
+    fo_start_job(step, table->device, job);
 }
 
 static void share_sums(const fo_work *step, const fo_table *table) {
@@ -57,7 +60,7 @@ static bool joins(const fo_table *table, int32_t rule) { return rule < 0 || tabl
 /* Adds up the sums of a rule's jobs, or for -1 of all, on the device of the first of them. */
 static void add_totals(const fo_work *step, const fo_table *lead, int32_t rule, total *result) {
     if (step->table_count == 1 && lead->counted && !step->given->spans_ranks) {
-        RUN(step, lead,
+        RUN(step, lead->device,
             fo_add_sums(&lead->job, fo_tensor_sums(&lead->job), lead->tensors.count, &result->sums,
                         &result->norm));
         return;
@@ -70,17 +73,17 @@ static void add_totals(const fo_work *step, const fo_table *lead, int32_t rule, 
         const bool beside = table->device == lead->device;
         fo_sums *part =
             beside ? &parts[count] : SERVICE(step, allocate, table->device, sizeof *part);
-        RUN(step, table,
+        RUN(step, table->device,
             fo_add_sums(&table->job, fo_tensor_sums(&table->job), table->tensors.count, part,
                         NULL));
         if (!beside)
             SERVICE(step, copy, lead->device, &parts[count], table->device, part, sizeof *part);
         count++;
     }
-    RUN(step, lead, fo_add_sums(&lead->job, parts, count, &result->sums, &result->norm));
+    RUN(step, lead->device, fo_add_sums(&lead->job, parts, count, &result->sums, &result->norm));
     if (!step->given->spans_ranks) return;
     SERVICE(step, share_sums, FO_ALL_RANKS, lead->device, &result->sums, 1);
-    RUN(step, lead, fo_add_sums(&lead->job, &result->sums, 1, NULL, &result->norm));
+    RUN(step, lead->device, fo_add_sums(&lead->job, &result->sums, 1, NULL, &result->norm));
 }
 
 /* Gives those jobs their total, each on its own device. */
@@ -114,7 +117,7 @@ static void take_norm(const fo_work *step) {
     fo_table *reporter = NULL;
     EACH_TABLE (table, step) {
         if (!reporter && table->device == step->given->norm_device) reporter = table;
-        RUN(step, table, fo_measure_gradients(&table->job));
+        RUN(step, table->device, fo_measure_gradients(&table->job));
         share_sums(step, table);
     }
     if (step->tables) join_sums(step, step->tables, -1);
@@ -125,12 +128,12 @@ static void take_norm(const fo_work *step) {
 }
 
 static void prepare(const fo_work *step, const fo_table *table) {
-    RUN(step, table, fo_prepare(&table->job));
+    RUN(step, table->device, fo_prepare(&table->job));
     if (fo_rules[table->rule]->kind == FO_MEASURING) share_sums(step, table);
 }
 
 void fo_run(fo_work *step) {
-    fo_place_directions(step);
+    fo_place_batches(step);
     EACH_TABLE (table, step) begin_job(step, table);
     if (fo_takes_norm(step->given->stages)) take_norm(step);
     SERVICE(step, commit);
@@ -142,8 +145,8 @@ void fo_run(fo_work *step) {
                 if (other->rule == table->rule) prepare(step, other);
             join_sums(step, table, table->rule);
         }
-        if (table->batch.device && fo_may_apply_rule(&table->job))
-            SERVICE(step, orthogonalise, &table->batch);
-        RUN(step, table, fo_update(&table->job));
+        if (table->batch.group && !step->given->only_accumulates && fo_may_apply_rule(&table->job))
+            fo_orthogonalise(step, table);
+        RUN(step, table->device, fo_update(&table->job));
     }
 }

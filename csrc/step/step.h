@@ -21,13 +21,26 @@
     for (unsigned rest_ = (mask), index; rest_ && (index = __builtin_ctz(rest_), 1); \
          rest_ &= rest_ - 1)
 
+/* What the parameters whose directions are orthogonalised together have in common. */
+typedef struct {
+    const fo_step_group *group; /* of the first. NULL for a table that is no batch. */
+    const int64_t *whole_sizes;
+    int32_t dims, first_dim; /* of which the rows; those before it count matrices */
+    int32_t format;          /* of the products */
+    int64_t rows, columns;   /* of a whole matrix, before row splits */
+    int64_t stack;           /* matrices in this rank's part of a parameter */
+    int32_t ranks;           /* that share each matrix */
+    bool exchanged, in_memory_order;
+    char *directions, *moments, *iterates, *squares; /* the workspace */
+} fo_batch;
+
 /* The parameters of one job. */
 typedef struct fo_table {
     struct fo_table *next, *next_open;
     const fo_device *device;
     int32_t rule, split;
     bool counted;
-    fo_batch batch;     /* for FO_EXTERNAL_DIRECTION; it has no device otherwise */
+    fo_batch batch;     /* for FO_EXTERNAL_DIRECTION */
     unsigned written;   /* a bit for each operand that the step may write */
     int32_t last_group; /* of the description: the one that `groups` ends with */
     LIST(fo_tensor) tensors;
@@ -35,6 +48,7 @@ typedef struct fo_table {
     LIST(fo_group) groups;   /* only those that its tensors use */
     LIST(fo_axis) axes;
     LIST(fo_sparse) sparse;
+    LIST(void *) moments; /* in a batch, each tensor's state for each row */
     fo_job job;
 } fo_table;
 
@@ -70,7 +84,7 @@ static inline bool is_set(const fo_group *group, int option) {
 /* tables.c */
 void *fo_grow(const fo_work *step, const void *items, int32_t *capacity, int32_t wanted,
               size_t size);
-fo_table *fo_table_for(fo_work *step, int32_t position, const fo_param *param, unsigned written);
+fo_table *fo_table_for(fo_work *step, int32_t position, fo_param *param, unsigned written);
 
 /* problems.c. A text lasts as long as the step. */
 __attribute__((format(printf, 2, 3))) const char *fo_text(const fo_work *step, const char *format,
@@ -88,9 +102,13 @@ fo_sparse fo_sort_entries(const fo_work *step, int32_t position, const fo_param 
 void fo_check_overlap(const fo_work *step);
 void fo_run(fo_work *step);
 
-/* directions.c */
-fo_batch fo_batch_of(const fo_work *step, int32_t position, const fo_param *param,
-                     fo_group *options);
+void fo_start_job(const fo_work *step, const fo_device *device, fo_job *job);
+#define RUN(step, device, call) (SERVICE(step, enter, device), fo_check_launch(step, device, call))
+
+/* batches.c, directions.c */
+fo_batch fo_batch_of(const fo_work *step, int32_t position, const fo_param *param);
 bool fo_same_batch(const fo_batch *a, const fo_batch *b);
 bool fo_batch_is_full(const fo_table *table);
-void fo_place_directions(const fo_work *step);
+void fo_join_batch(const fo_work *step, fo_table *table, int32_t position, fo_param *param);
+void fo_place_batches(const fo_work *step);
+void fo_orthogonalise(const fo_work *step, const fo_table *table);

@@ -14,7 +14,7 @@ static bool takes(const fo_table *table, const fo_param *param, int32_t rule,
                   const fo_batch *batch) {
     return table->device == param->device && table->rule == rule && table->split == param->split &&
            table->counted == param->counted &&
-           (batch ? fo_same_batch(&table->batch, batch) : !table->batch.device);
+           (batch ? fo_same_batch(&table->batch, batch) : !table->batch.group);
 }
 
 static fo_table *new_table(fo_work *step, int32_t position, const fo_param *param,
@@ -39,8 +39,8 @@ static fo_table *new_table(fo_work *step, int32_t position, const fo_param *para
 }
 
 /* Neighbours with equal options share an entry. */
-static void use_options(const fo_work *step, fo_table *table, const fo_step_group *group,
-                        fo_group options) {
+static void use_options(const fo_work *step, fo_table *table, const fo_step_group *group) {
+    fo_group options = group->options;
     for (int i = 0; i < FO_MAX_OPTIONS; i++)
         if (options.source[i])
             options.source[i] =
@@ -66,19 +66,17 @@ static fo_table *open_table(fo_work *step, int32_t position, const fo_param *par
     return step->open = table;
 }
 
-fo_table *fo_table_for(fo_work *step, int32_t position, const fo_param *param, unsigned written) {
+fo_table *fo_table_for(fo_work *step, int32_t position, fo_param *param, unsigned written) {
     const fo_step_group *group = &step->given->groups[param->group];
+    const bool external = fo_rules[group->rule]->kind == FO_EXTERNAL_DIRECTION;
     /* An empty shard still takes part in joining its matrix. */
-    if (fo_rules[group->rule]->kind == FO_EXTERNAL_DIRECTION &&
-        (param->operands & FO_BIT(FO_STATE)) && (param->split || param->view[FO_PARAM].count)) {
-        fo_group options = group->options;
-        const fo_batch batch = fo_batch_of(step, position, param, &options);
-        fo_table *table = open_table(step, position, param, &batch, written);
-        use_options(step, table, group, options);
-        return table;
-    }
-    fo_table *table = open_table(step, position, param, NULL, written);
-    if (table->last_group != param->group) use_options(step, table, group, group->options);
+    const bool batched = external && (param->operands & FO_BIT(FO_STATE)) &&
+                         (param->split || param->view[FO_PARAM].count);
+    fo_batch batch;
+    if (batched) batch = fo_batch_of(step, position, param);
+    fo_table *table = open_table(step, position, param, batched ? &batch : NULL, written);
+    if (external) fo_join_batch(step, table, position, param);
+    if (table->last_group != param->group) use_options(step, table, group);
     table->last_group = param->group;
     return table;
 }

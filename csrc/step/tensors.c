@@ -98,7 +98,7 @@ static void add_sparse(entering *at, const fo_rule *rule) {
     if (splits_blocks && (rule->traits & FO_SKIPS_ABSENT_ROWS))
         FAIL(at, FO_GRAD, "has rows of %d, but with int8 state they must be a multiple of 8",
              (int)sparse.width);
-    if (splits_blocks || rule->kind == FO_EXTERNAL_DIRECTION || param->count == 0) {
+    if (splits_blocks || param->count == 0) {
         SERVICE(at->step, make_dense, FO_GRAD, &at->param->view[FO_GRAD]);
         return;
     }
@@ -199,7 +199,8 @@ void fo_add_param(fo_work *step, fo_table *table, int32_t position, fo_param *pa
     EACH_BIT (array, tensor->arrays) unusual |= format_block(views[array].format) > 1;
     if (unusual) add_unusual(&at, rule);
 
-    const bool row_by_row = tensor->form == FO_MATRICES || tensor->blocked || tensor->sparse;
+    const bool row_by_row = tensor->form == FO_MATRICES || tensor->blocked || tensor->sparse ||
+                            (table->batch.group && !table->batch.in_memory_order);
     EACH_BIT (array, at.plain & (FO_BIT(FO_ARRAYS) - 1)) {
         const fo_view *view = &views[array];
         check_dtype(&at, (int)array);

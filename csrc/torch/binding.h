@@ -23,10 +23,11 @@ struct Source {
 struct Binding {
     // The dict maps the names of options, stages and storage to (key, item or -1, fallback or
     // None).
-    Binding(const std::string &rule, const py::dict &sources);
+    Binding(const std::string &rule, const py::dict &sources, py::object lists);
 
     int rule;
     std::vector<Source> options, settings;
+    py::object lists; // None, or a function from a group to its lists
     std::array<py::object, FO_OPERANDS> keys;
 };
 

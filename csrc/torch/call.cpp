@@ -66,6 +66,7 @@ void Call::run() const {
         .found_inf = optional_number(found_inf, "found_inf"),
         .grad_norm = norm ? norm->mutable_data_ptr<double>() : nullptr,
         .norm_device = norm ? services.device(norm->device()) : nullptr,
+        .only_accumulates = only_accumulates,
         .spans_ranks = ranks && ranks->shares_totals,
         .services = &Services::table,
         .context = &services,

@@ -19,10 +19,14 @@ class Ranks {
     virtual ~Ranks() = default;
     // On rows of fo_sums, as fo_services.share_sums.
     virtual void share_sums(int split, const at::Tensor &sums) const = 0;
-    virtual at::Tensor gather(size_t param, const at::Tensor &shard) const = 0;
-    virtual at::Tensor shard_of(size_t param, const at::Tensor &whole) const = 0;
+    // Each row of these tensors is a matrix, or a shard of one.
+    virtual at::Tensor gather(const fo_shards &how, const at::Tensor &shards) const = 0;
+    virtual void scatter(const fo_shards &how, const at::Tensor &shards,
+                         const at::Tensor &whole) const = 0;
 
     std::vector<int> splits;
+    std::vector<std::pair<unsigned, int>>
+        cuts; // of each split: fo_param's sharded_dims and split_ranks
     std::optional<std::vector<bool>> counted;
     bool shares_totals = false;
 };
@@ -69,6 +73,8 @@ class Call {
     std::vector<at::Tensor> tensors; // borrowed: each parameter's operands in turn
     std::optional<at::Tensor> grad_scale, found_inf, grad_norm;
     const Ranks *ranks = nullptr;
+    bool only_accumulates = false;
+    std::list<std::vector<double>> lists; // that the groups point to
     std::function<std::string(size_t)> name_of;
 
   private:

@@ -37,7 +37,8 @@ py::object Source::read(py::handle group, double &value) const {
     return {};
 }
 
-Binding::Binding(const std::string &name, const py::dict &sources) : rule(rule_named(name)) {
+Binding::Binding(const std::string &name, const py::dict &sources, py::object lists)
+    : rule(rule_named(name)), lists(std::move(lists)) {
     for (int i = 0; const char *option = fo_option_name(fo_rules[rule], i); i++)
         options.emplace_back(sources[option]);
     for (const fo_setting &setting : fo_settings) settings.emplace_back(sources[setting.name]);
@@ -58,9 +59,10 @@ py::tuple describe_rule(const std::string &name) {
         const char *key = fo_operand_key(rule, operand);
         const fo_state_traits traits = fo_operand_traits(rule, operand);
         const bool of_stage = operand >= (operand < FO_ARRAYS ? FO_ACCUMULATOR : FO_WINDOW_CALLS);
-        const int mean_over = operand == FO_STATE && (rule->traits & FO_ROW_STATE)          ? -1
-                              : operand == FO_STATE + 1 && (rule->traits & FO_COLUMN_STATE) ? -2
-                                                                                            : 0;
+        const int mean_over =
+            traits.per_row || (operand == FO_STATE && (rule->traits & FO_ROW_STATE)) ? -1
+            : operand == FO_STATE + 1 && (rule->traits & FO_COLUMN_STATE)            ? -2
+                                                                                     : 0;
         if (key)
             states.append(py::make_tuple(key, operand < FO_ARRAYS, of_stage, mean_over,
                                          option(traits.only_with), int{traits.only_for},
@@ -102,7 +104,8 @@ PYBIND11_MODULE(_C, module) {
         // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
         [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
     py::register_exception<OverlapError>(module, "OverlapError", PyExc_RuntimeError);
-    py::class_<Binding>(module, "Binding").def(py::init<const std::string &, const py::dict &>());
+    py::class_<Binding>(module, "Binding")
+        .def(py::init<const std::string &, const py::dict &, py::object>());
     module.def("step_groups", step_groups);
     module.def("describe_rule", describe_rule);
     module.def("supported_isas", supported_isas);

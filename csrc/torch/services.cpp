@@ -54,6 +54,41 @@ const void *fetch(void *context, const void *handle, const fo_device *device, in
         .const_data_ptr();
 }
 
+at::Tensor tensor_at(const fo_device *device, const void *data, at::IntArrayRef sizes,
+                     at::ScalarType type, at::OptionalIntArrayRef strides = {}) {
+    // Told the device, torch does not ask the driver about the address, which may be null.
+    return at::for_blob(const_cast<void *>(data), sizes)
+        .strides(strides)
+        .options(at::device(id_of(device)).dtype(type))
+        .target_device(id_of(device))
+        .make_tensor();
+}
+
+at::ScalarType type_of(int format) {
+    return std::array{at::kFloat, at::kDouble, at::kBFloat16, at::kHalf}[format];
+}
+
+at::Tensor rows_at(const fo_shards &how, const void *data, int64_t count, int64_t size) {
+    return tensor_at(how.device, data, {count, size}, type_of(how.format));
+}
+
+void multiply(void *, const fo_product *product) {
+    const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset |
+                                                   c10::autograd_dispatch_keyset);
+    const size_t single =
+        product->count == 1; // the batched routine is a tenth slower on one matrix
+    const auto view = [&](const fo_matrices_view &x) {
+        const std::array sizes = {product->count, x.rows, x.columns},
+                         strides = {x.matrix_stride, x.row_stride, x.column_stride};
+        return tensor_at(product->device, x.data, at::IntArrayRef(sizes).slice(single),
+                         type_of(product->format), at::IntArrayRef(strides).slice(single));
+    };
+    const at::Tensor out = view(product->out), left = view(product->left),
+                     right = view(product->right);
+    if (single) out.addmm_(left, right, product->beta, product->alpha);
+    else out.baddbmm_(left, right, product->beta, product->alpha);
+}
+
 const char *obstacle_on(c10::Device gpu) {
     const at::CUDAHooksInterface &hooks = at::detail::getCUDAHooks();
     if (hooks.hasROCM()) return "it has none for AMD GPUs (ROCm)";
@@ -78,11 +113,6 @@ const char *why_no_kernels(c10::Device id) {
 }
 
 void set_cpu_backend(const fo_backend *backend) { cpu_backend() = backend; }
-
-at::Tensor tensor_at(const fo_device *device, const void *data, at::IntArrayRef sizes,
-                     at::ScalarType type) {
-    return at::from_blob(const_cast<void *>(data), sizes, at::device(id_of(device)).dtype(type));
-}
 
 const fo_device *Services::device(c10::Device id) {
     for (const Device &known : devices)
@@ -126,8 +156,22 @@ const fo_services Services::table = {
                 split,
                 tensor_at(device, sums, {count, sizeof(fo_sums) / sizeof(double)}, at::kDouble));
         },
-    .orthogonalise = [](void *context,
-                        const fo_batch *batch) { orthogonalise(*batch, self(context).call.ranks); },
+    .multiply = multiply,
+    .gather =
+        [](void *context, const fo_shards *how, int64_t *count) {
+            if (!how->one_per_row) self(context).gathered.clear(); // the batch before is done
+            const at::Tensor &whole =
+                self(context).gathered.emplace_back(self(context).call.ranks->gather(
+                    *how, rows_at(*how, how->data, how->count, how->size_each)));
+            *count = whole.size(0);
+            return whole.mutable_data_ptr();
+        },
+    .scatter =
+        [](void *context, const fo_shards *how, const void *whole, int64_t count) {
+            self(context).call.ranks->scatter(*how,
+                                              rows_at(*how, how->data, how->count, how->size_each),
+                                              rows_at(*how, whole, count, how->whole_size_each));
+        },
 };
 
 } // namespace fused_optim

@@ -25,10 +25,6 @@ inline c10::Device id_of(const fo_device *device) {
     return device ? static_cast<const Device *>(device)->id : c10::kCPU;
 }
 
-at::Tensor tensor_at(const fo_device *device, const void *data, at::IntArrayRef sizes,
-                     at::ScalarType type);
-void orthogonalise(const fo_batch &batch, const Ranks *ranks);
-
 struct Services {
     explicit Services(const Call &call) : call(call), views(call) {} // NOLINT(*-member-init)
 
@@ -42,7 +38,7 @@ struct Services {
     std::pmr::monotonic_buffer_resource host_memory{first_memory.data(), sizeof first_memory};
     std::pmr::list<Device> devices{&host_memory};
     std::vector<c10::DataPtr> device_memory;
-    std::vector<at::Tensor> numbers;
+    std::vector<at::Tensor> numbers, gathered;
     c10::OptionalDeviceGuard current_device;
 };
 

@@ -166,6 +166,8 @@ void Views::show_unusual(const at::Tensor &tensor, int operand, fo_param &param)
     const int64_t *whole = call_.params[position].whole_sizes;
     param.whole_sizes = whole ? whole : param.view[FO_PARAM].sizes;
     param.split = call_.ranks ? call_.ranks->splits[position] : 0;
+    std::tie(param.sharded_dims, param.split_ranks) =
+        param.split ? call_.ranks->cuts[param.split] : std::pair(0U, 1);
     param.counted = !call_.ranks || !call_.ranks->counted || (*call_.ranks->counted)[position];
 }
 

@@ -17,7 +17,8 @@ struct Names {
     py::object param_groups = interned("param_groups"), params = interned("params"),
                differentiable = interned("differentiable"), grad_scale = interned("grad_scale"),
                found_inf = interned("found_inf"), grad_norm = interned("_grad_norm"),
-               norm_group = interned("_norm_group"), local = interned("_local_tensor"),
+               norm_group = interned("_norm_group"),
+               only_accumulates = interned("_only_accumulates"), local = interned("_local_tensor"),
                spec = interned("_spec"), placements = interned("placements");
 };
 
@@ -48,6 +49,7 @@ class PythonRanks final : public Ranks {
   public:
     explicit PythonRanks(py::object shards) : shards_(std::move(shards)) {
         splits = shards_.attr("splits").cast<decltype(splits)>();
+        cuts = shards_.attr("cuts").cast<decltype(cuts)>();
         counted = shards_.attr("counted").cast<decltype(counted)>();
     }
     void share_sums(int split, const at::Tensor &sums) const override {
@@ -55,16 +57,22 @@ class PythonRanks final : public Ranks {
         if (split == FO_ALL_RANKS) shards_.attr("share_total")(sums);
         else shards_.attr("share_sums")(split, sums);
     }
-    at::Tensor gather(size_t param, const at::Tensor &shard) const override {
+    at::Tensor gather(const fo_shards &how, const at::Tensor &shards) const override {
         const py::gil_scoped_acquire held;
-        return shards_.attr("gather")(param, shard).cast<at::Tensor>();
+        return exchange(how).attr("gather")(shards).cast<at::Tensor>();
     }
-    at::Tensor shard_of(size_t param, const at::Tensor &whole) const override {
+    void scatter(const fo_shards &how, const at::Tensor &shards,
+                 const at::Tensor &whole) const override {
         const py::gil_scoped_acquire held;
-        return shards_.attr("shard_of")(param, whole).cast<at::Tensor>();
+        exchange(how).attr("scatter")(whole, shards);
     }
 
   private:
+    py::object exchange(const fo_shards &how) const {
+        return shards_.attr("exchange")(how.param, how.first_dim, how.one_per_row, how.count,
+                                        how.turn);
+    }
+
     py::object shards_;
 };
 
@@ -86,6 +94,9 @@ class Walk {
         }
         if (fo_takes_norm(call_.stages.data()))
             call_.grad_norm = tensor_attribute(holder, names().grad_norm);
+        if (call_.stages[FO_STAGE_accumulation_steps] > 1)
+            call_.only_accumulates =
+                optional_attribute(holder, names().only_accumulates).ptr() == Py_True;
         call_.params.reserve(count);
         call_.tensors.reserve(5 * count);
         objects_.reserve(count);
@@ -173,6 +184,13 @@ class Walk {
         for (size_t i = 0; i < binding->options.size(); i++)
             if (const py::object tensor = binding->options[i].read(dict, group.options.value[i]))
                 call_.set_option(group, static_cast<int>(i), unpack(tensor));
+        if (!binding->lists.is_none()) {
+            auto lists = binding->lists(dict).cast<std::array<std::vector<double>, FO_MAX_LISTS>>();
+            for (size_t i = 0; i < lists.size(); i++) {
+                const std::vector<double> &kept = call_.lists.emplace_back(std::move(lists[i]));
+                group.lists[i] = {kept.data(), static_cast<int32_t>(kept.size())};
+            }
+        }
         const py::handle differentiable = lookup(dict, names().differentiable);
         return groups_.emplace_back(
             Group{dict, as_list(dict[names().params]), owner, binding,

@@ -77,6 +77,7 @@ typedef struct {
     const double *grad_norm;    /* over all jobs, for max_grad_norm and skip_nonfinite */
     double *last_grad_norm;     /* receives it, unless the call only accumulates */
     const fo_sums *rule_totals; /* for FO_SUMS_OVER_ALL: of fo_prepare's sums, over all jobs */
+    bool only_accumulates;      /* this call ends no window */
 #define FO_FIELD(type, name, off, most) type name;
     FO_STAGES(FO_FIELD)
 #undef FO_FIELD

@@ -62,7 +62,7 @@ enum {
 typedef enum {
     FO_ELEMENTWISE,
     FO_MEASURING,          /* fo_prepare reads each tensor for sums that the update needs */
-    FO_EXTERNAL_DIRECTION, /* fo_prepare fills its last state, which the caller then transforms */
+    FO_EXTERNAL_DIRECTION, /* the caller turns its last state but one into its last */
 } fo_rule_kind;
 
 /* Bits of a rule's `traits`. Kernels are specialised on them. */
@@ -96,6 +96,7 @@ typedef struct {
     double start;
     const char *start_key; /* the entry of the caller's parameter group that replaces `start` */
     bool starts_as_param;
+    bool per_row; /* for FO_EXTERNAL_DIRECTION: the kernels leave it to their caller */
 } fo_state_traits;
 
 /* A rule's descriptor. Unused names are empty or NULL. */

@@ -32,8 +32,16 @@ typedef struct {
 } fo_device;
 
 typedef struct {
+    const double *values;
+    int32_t count;
+} fo_list;
+enum { FO_MAX_LISTS = 3 };
+
+typedef struct {
     int32_t rule;
-    fo_group options; /* a `source` is a handle for fo_services.fetch */
+    fo_list lists[FO_MAX_LISTS]; /* options of many numbers, for the host; the rule's header names
+                                    them */
+    fo_group options;            /* a `source` is a handle for fo_services.fetch */
     double storage[FO_STORAGE_COUNT];
 } fo_step_group;
 
@@ -86,6 +94,8 @@ typedef struct {
     const fo_entries *sparse; /* or NULL */
     int32_t split;            /* equal for shards over the same ranks; 0 for a whole tensor */
     const int64_t *whole_sizes;
+    unsigned sharded_dims; /* a bit for each dimension that the split cuts */
+    int32_t split_ranks;
     bool counted; /* false: another rank counts it in the totals */
 } fo_param;
 
@@ -97,16 +107,31 @@ typedef struct {
     const char *text;
 } fo_problem;
 
-/* Equal matrices that lie one after another, to be orthogonalised in place. */
+/* Strides count elements. */
+typedef struct {
+    char *data;
+    int64_t rows, columns, matrix_stride, row_stride, column_stride;
+} fo_matrices_view;
+
 typedef struct {
     const fo_device *device;
-    void *workspace; /* FO_WORKSPACE_PARTS parts, of which the first holds the matrices */
-    int64_t part_bytes, count, rows, columns;
-    bool transposed, is_double;
-    int32_t shard; /* the position of the parameter of which it is a shard, or -1 */
-    double a, b, c, eps, steps;
-} fo_batch;
-enum { FO_WORKSPACE_PARTS = 5 };
+    int32_t format;
+    int64_t count;
+    fo_matrices_view out, left, right;
+    double alpha, beta;
+} fo_product;
+
+/* This rank's shards of equal matrices, one after another. Every rank deals them alike. */
+typedef struct {
+    const fo_device *device;
+    int32_t format;
+    void *data;
+    int64_t count, size_each, whole_size_each;
+    int32_t param;     /* the position of one that they are sharded like */
+    int32_t first_dim; /* of that parameter: the one that holds the rows */
+    bool one_per_row;  /* they have a single column */
+    int64_t turn;      /* matrices of the same split that were dealt before */
+} fo_shards;
 
 enum { FO_ALL_RANKS = -1 };
 
@@ -131,7 +156,13 @@ typedef struct {
     /* Joins sums in place with those of the other ranks of a split, or of FO_ALL_RANKS. */
     void (*share_sums)(void *context, int32_t split, const fo_device *device, fo_sums *sums,
                        int32_t count);
-    void (*orthogonalise)(void *context, const fo_batch *batch);
+    /* out = beta * out + alpha * left @ right. With a beta of 0, `out` is not read. */
+    void (*multiply)(void *context, const fo_product *product);
+    /* Deals the matrices out among the ranks, and gives those that this one gets, whole and dense.
+     */
+    void *(*gather)(void *context, const fo_shards *shards, int64_t *count);
+    /* Sends those back, into the shards. */
+    void (*scatter)(void *context, const fo_shards *shards, const void *whole, int64_t count);
 } fo_services;
 
 typedef struct {
@@ -141,6 +172,7 @@ typedef struct {
     const void *grad_scale, *found_inf; /* handles, or NULL; as in fo_stages */
     double *grad_norm;                  /* if not NULL, receives the norm that a stage takes */
     const fo_device *norm_device;       /* where that lies: a parameter's, if there is one */
+    bool only_accumulates;              /* as in fo_stages; it spares products */
     bool spans_ranks;                   /* totals are shared with FO_ALL_RANKS */
     const fo_services *services;
     void *context;

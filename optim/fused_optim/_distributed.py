@@ -1,6 +1,7 @@
 """The collectives of a step on DTensors or with a `norm_group`. It is imported only for those."""
 
-from typing import Any
+import math
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -8,9 +9,10 @@ from torch import Tensor
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._runtime_utils import _reshard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from fused_optim import _sightings
+from fused_optim._exchange import Exchange, cuts_in_order
 from fused_optim._placement import flattened_by
 from fused_optim._ranks import NormGroup
 
@@ -67,27 +69,37 @@ class Shards:
         self.counted = None
         if norm_group and norm_group.left_to_others:
             self.counted = [param not in norm_group.left_to_others for param in params]
-        self._groups: dict[tuple[dist.ProcessGroup, ...], int] = {(): 0}
-        known: dict[object, int] = {}
-        # Equal for parameters that are split over the same ranks, and 0 for a whole one.
+        self._groups: list[tuple[dist.ProcessGroup, ...]] = [()]
+        # For each split, a bit for each dimension that it cuts, and its number of ranks.
+        self.cuts = [(0, 1)]
+        known: dict[object, int] = {None: 0}
+        # Equal for parameters that are split alike over the same ranks, and 0 for a whole one.
         self.splits = []
         for param in params:
-            key = (id(param.device_mesh), param.placements) if isinstance(param, DTensor) else None
-            if key not in known:
-                known[key] = self._groups.setdefault(_groups_over(param), len(self._groups))
-            self.splits.append(known[key])
+            key = (param.device_mesh, param.placements) if isinstance(param, DTensor) else None
+            if (split := known.get(key)) is None:
+                split = known[key] = self._new_split(param)
+            self.splits.append(split)
 
-    def _dtensor(self, index: int) -> DTensor:
-        param = self._params[index]
-        assert isinstance(param, DTensor)
-        return param
-
-    def shape(self, index: int) -> tuple[int, ...]:
-        return tuple(self._params[index].shape)
+    def _new_split(self, param: Any) -> int:
+        """Replicas are left out, so each counts once."""
+        if param.device_mesh.get_coordinate() is None:
+            return 0  # a rank outside the mesh has an empty tensor
+        if any(placement.is_partial() for placement in param.placements):
+            raise RuntimeError(
+                "fused_optim: a parameter with a Partial placement has no norm on any one rank"
+            )
+        if not (cuts := cuts_in_order(param)):
+            return 0
+        groups = tuple(param.device_mesh.get_group(mesh_dim) for mesh_dim, _ in cuts)
+        self._groups.append(groups)
+        dims = sum({1 << dim for _, dim in cuts})
+        self.cuts.append((dims, math.prod(group.size() for group in groups)))
+        return len(self.cuts) - 1
 
     def share_sums(self, split: int, sums: Tensor) -> None:
         """Turns the rows of sums over shards into those over the whole tensors."""
-        for group in list(self._groups)[split]:
+        for group in self._groups[split]:
             _combine(sums, group)
 
     def share_total(self, sums: Tensor) -> None:
@@ -95,34 +107,5 @@ class Shards:
         if self._norm_group:
             _combine(sums, self._norm_group.group)
 
-    def gather(self, index: int, shard: Tensor) -> Tensor:
-        param = self._dtensor(index)
-        spread = DTensor.from_local(
-            shard.contiguous(),
-            param.device_mesh,
-            param.placements,
-            shape=param.shape,
-            stride=(param.size(1), 1),
-        )
-        return spread.full_tensor().clone()
-
-    def shard_of(self, index: int, whole: Tensor) -> Tensor:
-        param = self._dtensor(index)
-        return distribute_tensor(
-            whole, param.device_mesh, param.placements, src_data_rank=None
-        ).to_local()
-
-
-def _groups_over(param: Tensor) -> tuple[dist.ProcessGroup, ...]:
-    """The ranks that hold different parts of it. Replicas are left out, so each counts once."""
-    if not isinstance(param, DTensor) or param.device_mesh.get_coordinate() is None:
-        return ()  # a rank outside the mesh has an empty tensor
-    if any(placement.is_partial() for placement in param.placements):
-        raise RuntimeError(
-            "fused_optim: a parameter with a Partial placement has no norm on any one rank"
-        )
-    return tuple(
-        param.device_mesh.get_group(dim)
-        for dim, placement in enumerate(param.placements)
-        if not placement.is_replicate() and param.device_mesh.size(dim) > 1
-    )
+    def exchange(self, index: int, *how: Any) -> Exchange:
+        return Exchange(cast(DTensor, self._params[index]), *how)

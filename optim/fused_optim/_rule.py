@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -70,6 +70,7 @@ class Rule(_C.Binding):
     """An option with no source given is read from the group key of the same name.
 
     `added` are state keys that torch's namesake lacks, and that a checkpoint therefore may lack.
+    `lists` gives a group's options of many numbers, in the order of the rule's header.
     """
 
     def __init__(
@@ -78,10 +79,11 @@ class Rule(_C.Binding):
         sources: Mapping[str, Source] = {},
         stages: Mapping[str, Source] = {},
         added: frozenset[str] = frozenset(),
+        lists: Callable[[Group], Sequence[Sequence[float]]] | None = None,
     ) -> None:
         options, self.states, self.needs_whole_tensors = describe(name)
         by_name = {option: Source(option) for option in options}
-        super().__init__(name, {**by_name, **_COMMON, **sources, **_STAGES, **stages})
+        super().__init__(name, {**by_name, **_COMMON, **sources, **_STAGES, **stages}, lists)
         self.arrays = frozenset(key for key, traits in self.states.items() if traits.is_array)
         self.counters = frozenset(self.states) - self.arrays
         self.is_factored = any(traits.mean_over for traits in self.states.values())

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "core/mirror.h"
+
 int64_t fo_host_launches = 0;
 int64_t fo_host_edge_blocks = -1;
 
@@ -33,6 +35,15 @@ fo_error fo_launch_upload(fo_grid grid, fo_packet *to, const fo_packet *from, in
         for (int thread = 0; thread < FO_BLOCK_THREADS; thread++)
             upload_thread(to, table, packets, block, thread);
     free(table);
+    return NULL;
+}
+
+fo_error fo_launch_mirror(fo_grid grid, const fo_mirror *work) {
+    if (grid.blocks < 1) return "invalid configuration argument";
+    fo_host_launches++;
+    for (int64_t block = grid.blocks - 1; block >= 0; block--)
+        for (int thread = 0; thread < FO_BLOCK_THREADS; thread++)
+            mirror_tile(work, block, thread, FO_BLOCK_THREADS);
     return NULL;
 }
 
