@@ -71,7 +71,8 @@ py::tuple describe_rule(const std::string &name) {
                                          (rule->traits >> FO_DIVISORS_SHIFT & bit(operand)) != 0));
     }
     return py::make_tuple(options, states,
-                          rule->kind != FO_ELEMENTWISE || (rule->traits & FO_ROW_STATE));
+                          rule->kind != FO_ELEMENTWISE || (rule->traits & FO_ROW_STATE),
+                          rule->kind == FO_EXTERNAL_DIRECTION);
 }
 
 std::vector<std::string> supported_isas() {

@@ -19,6 +19,7 @@ from fused_optim._optimizers.ftrl import Ftrl
 from fused_optim._optimizers.lamb import LAMB
 from fused_optim._optimizers.lion import Lion
 from fused_optim._optimizers.muon import Muon
+from fused_optim._optimizers.muon_adamw import MuonAdamW
 from fused_optim._optimizers.nadam import NAdam
 from fused_optim._optimizers.novograd import NovoGrad
 from fused_optim._optimizers.radam import RAdam
@@ -43,6 +44,7 @@ __all__ = [
     "Ftrl",
     "Lion",
     "Muon",
+    "MuonAdamW",
     "NAdam",
     "NovoGrad",
     "Optimizer",

@@ -220,6 +220,8 @@ def _restored_array(
         )
     if saved.dtype == torch.int8:
         saved = _formats.expand(saved, param).to(dtype)
+    if traits.mean_over and _state.is_dtensor(saved) == _state.is_dtensor(param):
+        return saved.detach().to(param.device, dtype, copy=True)
     has_form = (saved.dtype, saved.device, saved.stride()) == (dtype, param.device, param.stride())
     if has_form and not saved.is_inference():
         return saved

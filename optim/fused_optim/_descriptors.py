@@ -46,13 +46,14 @@ class Descriptor(NamedTuple):
     options: list[str]
     states: dict[str, StateTraits]
     needs_whole_tensors: bool  # it takes sums, means or products over them
+    has_products: bool
 
 
 @functools.cache
 def describe(rule: str) -> Descriptor:
-    options, states, needs_whole_tensors = _C.describe_rule(rule)
+    options, states, *flags = _C.describe_rule(rule)
     traits = {each[0]: StateTraits(*each) for each in states}
-    return Descriptor(options, traits, needs_whole_tensors)
+    return Descriptor(options, traits, *flags)
 
 
 def op_options(rule: str, **values: float) -> list[float]:

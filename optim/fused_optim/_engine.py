@@ -14,6 +14,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from fused_optim import _dtypes, _fallback, _state
 from fused_optim._checkpoint import WithCheckpoints
+from fused_optim._foresight import Foresight, has_products
 from fused_optim._rule import Group, Rule, step_groups
 from fused_optim._weights import WithWeights
 from fused_optim._window import WithWindow
@@ -38,9 +39,14 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
     _grad_norm: torch.Tensor | None
     # Whether `_step_part` has begun a step, and counted it, which `step()` has yet to end.
     _step_is_begun: bool
+    _foresight: Foresight
 
     def _fresh_attributes(self) -> dict[str, Any]:
-        return super()._fresh_attributes() | {"_grad_norm": None, "_step_is_begun": False}
+        return super()._fresh_attributes() | {
+            "_grad_norm": None,
+            "_step_is_begun": False,
+            "_foresight": Foresight(),
+        }
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -123,7 +129,11 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
         if (length or self._may_have_window) and self._must_close_window(groups, length):
             holder = self._holder_of(groups, {"accumulation_steps": 2})  # so this call is its last
         rules = self._rules_for(holder.param_groups)
-        if needs := step_groups(rules, holder, self.state, False, commits):
+        if length and length > 1 and has_products(rules):
+            with self._foresight.call(holder, self.state, length):
+                if needs := step_groups(rules, holder, self.state, False, commits):
+                    self._step_with_help(holder, commits, *needs)
+        elif needs := step_groups(rules, holder, self.state, False, commits):
             self._step_with_help(holder, commits, *needs)
 
     def _step_with_help(

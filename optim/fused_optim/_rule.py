@@ -81,7 +81,7 @@ class Rule(_C.Binding):
         added: frozenset[str] = frozenset(),
         lists: Callable[[Group], Sequence[Sequence[float]]] | None = None,
     ) -> None:
-        options, self.states, self.needs_whole_tensors = describe(name)
+        options, self.states, self.needs_whole_tensors, self.has_products = describe(name)
         by_name = {option: Source(option) for option in options}
         super().__init__(name, {**by_name, **_COMMON, **sources, **_STAGES, **stages}, lists)
         self.arrays = frozenset(key for key, traits in self.states.items() if traits.is_array)

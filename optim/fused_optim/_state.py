@@ -196,7 +196,9 @@ def find_problem(rule: Rule, param: torch.Tensor, state: State) -> str | None:
                 )
             is_int8 = value.dtype == torch.int8
             shape = _formats.int8_shape(param) if is_int8 else array_shape(traits, param)
-            if list(value.shape) != shape:
+            # Under matrices="flattened" a row spans all dimensions but the first.
+            by_first = traits.mean_over == -1 and value.shape == (*shape[:1], *[1] * len(shape[1:]))
+            if list(value.shape) != shape and not (by_first and rule.has_products):
                 return (
                     f"state '{key}' has shape {list(value.shape)}, but the parameter needs {shape}"
                 )

@@ -8,14 +8,16 @@ import torch
 import fused_optim
 from benchmarks.workloads import WORKLOADS
 from fused_optim._native import _C, ISA
-from helpers import assert_identical, clones, make_params, set_grads, snapshot
+from helpers import assert_identical, clones, largest_allocation, make_params, set_grads, snapshot
 from native_programs import cuda_on_host
+from orthogonal import Products, newton_schulz, with_spectrum
 
 
 class Grid:
     def __init__(self, path):
         library = ctypes.CDLL(str(path))
         self.launches = ctypes.c_int64.in_dll(library, "fo_host_launches")
+        self.bytes = ctypes.c_int64.in_dll(library, "fo_host_bytes")
         self.edge_blocks = ctypes.c_int64.in_dll(library, "fo_host_edge_blocks")
 
 
@@ -54,6 +56,38 @@ def test_launches_for_an_adamw_step(workload, groups, launches, grid):
     grid.edge_blocks.value = grid.launches.value = 0
     optimizer.step()
     assert grid.launches.value == launches
+
+
+@pytest.mark.parametrize("shape", [(2048, 8192), (8192, 2048), (2048, 2048), (512, 2048)], ids=str)
+def test_muons_products_and_bytes_on_a_llamas_matrices(shape, grid):
+    param = torch.empty(shape)
+    param.grad = torch.empty(shape)
+    optimizer = fused_optim.Muon([param])
+    optimizer.state[param] = {"momentum_buffer": torch.empty(shape)}
+    grid.edge_blocks.value, grid.bytes.value = 1, 0
+    with Products(run=False) as products:
+        workspace = largest_allocation(optimizer.step)
+    n, m = sorted(shape)
+    upper = (1 + 512 / n) / 2 if n >= 1024 else 1  # of a symmetric product, in strips of 512 rows
+    if m >= 1.5 * n:  # XXᵀ and QX twice; then Z five times, and Q, S and R three times each
+        assert products.multiplications == 2 * (upper + 1) * n * n * m + 14 * upper * n**3
+    else:
+        assert products.multiplications == 5 * ((upper + 1) * n * n * m + upper * n**3)
+    assert products.dtypes == {torch.float16}
+    assert grid.bytes.value == 28 * n * m
+    assert workspace == 2 * (2 * n * m + (5 if m > n else 2) * n * n)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spectrum", ["flat", "power-law", "exponential", "low-rank"])
+def test_muons_error_at_a_real_size(spectrum, grid):
+    param = torch.zeros(1024, 2048)
+    param.grad = with_spectrum(spectrum, *param.shape)
+    with Products(in_fp32=True):
+        fused_optim.Muon([param], lr=1, momentum=0).step()
+    exact = newton_schulz(param.grad)
+    torchs = (newton_schulz(param.grad, dtype=torch.bfloat16) - exact).norm()
+    assert (-param - exact).norm() <= torchs
 
 
 def test_offsets_past_two_billion(grid):

@@ -18,6 +18,7 @@ from helpers import (
     assert_identical,
     assert_matches,
     clones,
+    largest_allocation,
     make_params,
     params_of,
     seeded,
@@ -283,11 +284,7 @@ def test_dense_gradient_is_never_built(name):
     optimizer = Case(name).ours(params := make_params(shapes=[(20000, 16)]), max_grad_norm=1.0)
     params[0].grad = sparse_grad(params[0], [5, 77])
     optimizer.step()
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as profile:
-        optimizer.step()
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 2000
+    assert 0 < largest_allocation(optimizer.step) < 2000
 
 
 @pytest.mark.parametrize(

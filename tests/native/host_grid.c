@@ -5,7 +5,7 @@
 
 #include "core/mirror.h"
 
-int64_t fo_host_launches = 0;
+int64_t fo_host_launches = 0, fo_host_bytes = 0;
 int64_t fo_host_edge_blocks = -1;
 
 fo_error run_grid(fo_grid grid, block_function *run, const fo_plan *plan, const fo_task *task) {

@@ -10,4 +10,7 @@ extern int64_t
 
 typedef void block_function(const fo_plan *plan, const fo_task *task, int64_t block);
 
+/* What the chunk kernels have read and written. */
+extern int64_t fo_host_bytes;
+
 fo_error run_grid(fo_grid grid, block_function *run, const fo_plan *plan, const fo_task *task);

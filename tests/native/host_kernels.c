@@ -3,8 +3,20 @@
 #include "cuda/thread.h"
 #include "host_grid.h"
 
+static void count_bytes(fo_pass pass, const fo_plan *plan, const fo_segment *segment) {
+    for (int32_t i = segment->first_tensor; i < segment->first_tensor + segment->tensor_count;
+         i++) {
+        const coefficients *c = coefficients_of(plan, segment, i);
+        const fo_tensor *tensor = &plan->tensors[i];
+        for (int array = 0; array < FO_ARRAYS && pass_runs(pass, c); array++)
+            fo_host_bytes += tensor->size * format_bytes(tensor->format[array]) *
+                             (pass_reads(pass, c, array) + pass_writes(pass, c, array));
+    }
+}
+
 static void chunk_block(const fo_plan *plan, const fo_task *task, int64_t block) {
     const fo_pass pass = {task->rule, task->kind == FO_MEASURE};
+    if (block == 0) count_bytes(pass, plan, &task->segment);
     fo_sums total = sums_zero();
     for (int thread = FO_BLOCK_THREADS - 1; thread >= 0; thread--)
         sums_add(&total, chunk_thread(pass, plan, &task->segment, block, thread));

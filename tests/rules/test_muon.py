@@ -1,4 +1,4 @@
-"""Muon against torch's. Both iterate in bf16, so they agree only to a share of each update."""
+"""Muon against torch's. That iterates in bf16, so they agree only to a share of each update."""
 
 import copy
 
@@ -11,6 +11,7 @@ from helpers import (
     HALVES,
     assert_identical,
     clones,
+    largest_allocation,
     make_params,
     params_of,
     set_grads,
@@ -19,6 +20,7 @@ from helpers import (
     twins,
     widened,
 )
+from orthogonal import Products, ReferenceMuon
 
 MATRICES = [(8, 40), (40, 8), (8, 40), (1, 9), (33, 17), (8, 40), (40, 8)]
 OPTIONS = [
@@ -73,18 +75,23 @@ def test_other_strides_and_groups(form, device):
 
 def test_more_matrices_than_fit_in_a_batch():
     params = make_params(shapes=[(4, 30000)] * 30)
-    ours, oracle = fused_optim.Muon(params, lr=0.1), torch.optim.Muon(twins(params), lr=0.1)
+    ours, oracle = fused_optim.Muon(params, lr=0.1), ReferenceMuon(twins(params), lr=0.1)
     assert_step_matches(ours, oracle)
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as profile:
-        ours.step()
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 5 * 2**20
+    assert 2**20 < largest_allocation(ours.step) <= 2 * 4 * 2**19
 
 
 def test_large_matrices():
-    params = make_params(shapes=[(513, 600), (520, 513)])
-    assert_step_matches(fused_optim.Muon(params, lr=0.1), torch.optim.Muon(twins(params), lr=0.1))
+    params = make_params(shapes=[(259, 300), (450, 257)])
+    assert_step_matches(fused_optim.Muon(params, lr=0.1), ReferenceMuon(twins(params), lr=0.1))
+
+
+def test_cost_is_linear_in_groups():
+    params = make_params(shapes=[(4, 4)] * 2000)
+    groups = [{"params": [param], "lr": 0.1 + i / 1e4} for i, param in enumerate(params)]
+    train(optimizer := fused_optim.Muon(groups))
+    with Products() as products:
+        optimizer.step()
+    assert products.calls == 15  # one batch, and so one table of groups
 
 
 def test_empty_matrix_and_zero_gradient(device):

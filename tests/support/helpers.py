@@ -114,3 +114,12 @@ def assert_within_one_ulp(actual, expected, name=""):
     error = (as_reals(actual) - as_reals(expected)).abs()
     allowed = ulp(as_reals(expected), actual.dtype) + 5e-6 * as_reals(expected).abs().clamp(min=1)
     assert (error <= allowed).all(), f"{name}: {(error / allowed).max():.2f} ulp"
+
+
+def largest_allocation(call):
+    """In bytes, from torch's CPU allocator."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        call()
+    return max(event.nbytes() for event in profile.profiler.kineto_results.events())

@@ -161,8 +161,8 @@ class Muon(FusedOptimizer, torch.optim.Muon):
                 if param.dim() < 2 or (param.dim() > 2 and not group.get("matrices")):
                     raise ValueError(
                         "Muon only supports 2D parameters whereas we found a parameter with size: "
-                        f"{param.size()}. MuonAdamW takes a whole model, and `matrices` says how to "
-                        "read more dimensions."
+                        f"{param.size()}. MuonAdamW takes a whole model, and `matrices` says how "
+                        "to read more dimensions."
                     )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -201,5 +201,7 @@ def _check_group(group: Group) -> None:
         raise ValueError("Muon got a group with use_muon=False. MuonAdamW takes such groups.")
     _matrices(group)
     _row_splits(group)
-    if (beta := group.get("row_beta")) is not None and not (isinstance(beta, Real) and 0 < beta < 1):
+    if (beta := group.get("row_beta")) is not None and not (
+        isinstance(beta, Real) and 0 < beta < 1
+    ):
         raise ValueError(f"row_beta must be above 0 and below 1, but is {beta!r}")
