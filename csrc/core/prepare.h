@@ -64,7 +64,7 @@ FO_INLINE fo_progress read_progress(const fo_stages *stages, const fo_tensor *te
                            : 0;
     at.totals = stages->rule_totals;
     at.gradient_scale = 1;
-    at.idle = at.measures_only_grad = at.state_is_advanced = false;
+    at.idle = at.ignores_param = at.measures_only_grad = at.state_is_advanced = false;
     FO_UNROLL
     for (int i = 0; i < FO_MAX_SCALARS; i++) at.scalar[i] = COUNTER(counts, FO_SCALAR + i);
     at.single_precision = tensor->format[FO_SCALAR] != FO_F64;
@@ -130,6 +130,7 @@ FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const
     c->actions |= FO_APPLY_RULE | (c->l2 != 0 ? FO_ADD_L2 : 0);
     if (at.measures_only_grad && c->l2 == 0) c->actions |= FO_MEASURE_ONLY_GRAD;
     c->reads |= tensor->arrays & ~FO_BIT(FO_AVERAGE);
+    if (at.ignores_param && c->l2 == 0) c->reads &= ~FO_BIT(FO_PARAM);
     c->writes |= tensor->arrays & (FO_BIT(FO_PARAM) | FO_STATE_BITS) & ~factor_arrays(tensor);
 }
 

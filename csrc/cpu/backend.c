@@ -92,7 +92,7 @@ static fo_error mirror(const fo_runtime *runtime, const fo_mirror *work) {
 }
 
 /* Products gain from a batch that stays in the cache. */
-enum { STRIP_ROWS = 128, BATCH_ELEMENTS = 1 << 19 };
+enum { STRIP_ROWS = 192, BATCH_ELEMENTS = 1 << 19 };
 
 #define DECLARE(layout, isa) extern const fo_cpu_kernels fo_kernels_##isa##_##layout;
 #define ADDRESS(layout, isa) &fo_kernels_##isa##_##layout,

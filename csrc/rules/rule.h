@@ -39,7 +39,8 @@ typedef struct {
     double gradient_scale; /* what the stages multiply the gradient by */
     fo_form form;
     bool measures_only_grad; /* prepare may set this, if the first pass needs no other array */
-    bool idle; /* prepare or conclude may set this, if the update would change nothing */
+    bool idle;          /* prepare or conclude may set this, if the update would change nothing */
+    bool ignores_param; /* prepare may set this, if the update only overwrites the parameter */
     bool single_precision;  /* of the stored scalars */
     bool state_is_advanced; /* in conclude: the update gets the new state, and no gradient */
 } fo_progress;

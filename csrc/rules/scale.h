@@ -15,6 +15,7 @@ typedef struct {
 
 FO_INLINE void scale_prepare(scale_coefficients *c, const scale_options *o, fo_progress *at) {
     c->factor = at->lr / (o->least_norm > 0 ? fmax(o->least_norm, sqrt(o->squares)) : 1);
+    at->ignores_param = true;
     at->idle = (o->in_place != 0 && at->lr == 1 && at->gradient_scale == 1) ||
                (o->idle_at_zero != 0 && at->lr == 0);
 }

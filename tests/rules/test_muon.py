@@ -81,7 +81,7 @@ def test_more_matrices_than_fit_in_a_batch():
 
 
 def test_large_matrices():
-    params = make_params(shapes=[(259, 300), (450, 257)])
+    params = make_params(shapes=[(387, 400), (600, 385)])
     assert_step_matches(fused_optim.Muon(params, lr=0.1), ReferenceMuon(twins(params), lr=0.1))
 
 
