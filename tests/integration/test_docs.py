@@ -70,13 +70,13 @@ TORCHRUN = [
 
 
 @pytest.mark.parametrize(
-    ("launcher", "name"),
-    [([], "sparse_embedding"), (TORCHRUN, "fsdp2")],
-    ids=["sparse_embedding", "fsdp2"],
+    ("launcher", "name", "share"),
+    [([], "sparse_embedding", 1 / 3), (TORCHRUN, "fsdp2", 1 / 3), ([], "muon", 0.55)],
+    ids=["sparse_embedding", "fsdp2", "muon"],
 )
-def test_loss_falls(launcher, name, tmp_path):
+def test_loss_falls(launcher, name, share, tmp_path):
     first, *_, last = map(
         float,
         re.findall(r"loss (\S+)", run(*launcher, ROOT / f"examples/{name}.py", folder=tmp_path)),
     )
-    assert last < first / 3
+    assert last < first * share
