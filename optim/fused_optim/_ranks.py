@@ -78,6 +78,10 @@ def refuse_partial_clipping(params: list[Tensor]) -> None:
         )
 
 
+def _is_one_vector(params: list[Tensor]) -> bool:
+    return len(params) == 1 and type(params[0]) is Tensor and params[0].dim() == 1
+
+
 def _no_zero() -> None:
     return None
 
@@ -91,13 +95,16 @@ class WithRanks(OptimizerBase):
     _zero: Callable[[], Any]
     # Each is called with the optimizer by `step()`, after the closure. Most optimizers have none.
     _step_checks: tuple[Callable[[Any], None], ...]
+    # The parameters that look like DeepSpeed's flat buffers, but that the user gave.
+    _given_vectors: tuple[Tensor, ...]
 
     def _fresh_attributes(self) -> dict[str, Any]:
-        own = {"_norm_group": None, "_zero": _no_zero, "_step_checks": ()}
+        own = {"_norm_group": None, "_zero": _no_zero, "_step_checks": (), "_given_vectors": ()}
         return super()._fresh_attributes() | own
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_norm_group": self._norm_group}
+        own = {"_norm_group": self._norm_group, "_given_vectors": self._given_vectors}
+        return super().__getstate__() | own
 
     @property
     def norm_group(self) -> Any:
@@ -130,6 +137,8 @@ class WithRanks(OptimizerBase):
                 "constructor, not in a parameter group."
             )
         super().add_param_group(param_group)
+        if _is_one_vector(param_group["params"]):
+            self._unwrapped()._given_vectors += tuple(param_group["params"])
         try:  # a rule without state would not come back for its check
             if self._norm_group or vars(self._unwrapped()).get("_grad_norm") is not None:
                 self._unwrapped()._check_ranks([])
@@ -153,12 +162,29 @@ class WithRanks(OptimizerBase):
             self._step_checks += (_no_sync.refuse_unaveraged,)
         if not dist.is_initialized():
             return
+        if "deepspeed" in sys.modules:
+            self._check_not_replaced_by_buffers()
         self._check_forms([(group, param) for group, param, _ in missing] or self._all_params())
         if option := next(filter(stages.get, _TAKE_NORM), None):
             self._check_norm(option)
 
     def _all_params(self) -> list[tuple[Group, Tensor]]:
         return [(group, param) for group in self.param_groups for param in group["params"]]
+
+    def _check_not_replaced_by_buffers(self) -> None:
+        """DeepSpeed replaces a group's parameters with one flat copy, which has no mark. It may
+        also step each group alone, so that not even a `norm_group` would give the model's norm."""
+        for group in self.param_groups:
+            member, params = self._member_of(group), group["params"]
+            if not _is_one_vector(params) or params[0] in set(member._given_vectors):
+                continue
+            unfit = [type(member).__name__] if member._rule.needs_whole_tensors else []
+            if unfit := unfit or list(filter(group.get, (*_TAKE_NORM, "ema_decay"))):
+                raise RuntimeError(
+                    f"fused_optim: {unfit[0]} needs the model's own tensors, but DeepSpeed gives "
+                    "the optimizer flattened copies. Use an elementwise optimizer such as AdamW, "
+                    "and leave clipping to DeepSpeed's config; or shard with fully_shard."
+                )
 
     def _check_forms(self, params: list[tuple[Group, Tensor]]) -> None:
         placement = Placement((param for _, param in params), self._zero())

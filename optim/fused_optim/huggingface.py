@@ -107,18 +107,6 @@ class Attachment(TrainerCallback):
                 "with fp16, fused=True would hide skipped steps from the Trainer. Leave it out: "
                 "the kernels are the same"
             )
-        if self._trainer.is_deepspeed_enabled:
-            self._check_for_flat_shards()
-
-    def _check_for_flat_shards(self) -> None:
-        """DeepSpeed's shards carry no mark, so the optimizer could not refuse these itself."""
-        rule = getattr(self._cls, "_rule", None)  # a class of several rules has none
-        unfit = [name for name in ("skip_nonfinite", "ema_decay") if self._options.get(name)]
-        if unfit or rule is None or rule.needs_whole_tensors:
-            raise _refusal(
-                f"{unfit[0] if unfit else self._cls.__name__} needs the model's own tensors, but "
-                "DeepSpeed gives the optimizer flattened copies. Do without it, or use FSDP2"
-            )
 
     def _install(self) -> None:
         trainer: Any = self._trainer

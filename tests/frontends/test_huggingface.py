@@ -198,14 +198,6 @@ def test_conflicts_are_refused_and_change_nothing(arguments, options, text, make
     assert (vars(trainer), trainer.callback_handler.callback_list) == before
 
 
-@pytest.mark.parametrize("options", [{"cls": fused_optim.LAMB}, {"ema_decay": 0.9}], ids=str)
-def test_what_deepspeed_would_flatten_is_refused(options, make):
-    trainer = make()
-    trainer.is_deepspeed_enabled = True
-    with pytest.raises(ValueError, match="flattened copies"):
-        attach(trainer, **options)
-
-
 def test_another_optimizer_is_refused_before_or_after(make):
     trainer = make()
     attach(trainer)
