@@ -1,11 +1,12 @@
 """Stepping each parameter during the backward pass, as soon as its gradient is complete."""
 
+import functools
 import gc
+import math
 import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import _engine_run_backward
+from torch.nn.utils import clip_grad
 
 from fused_optim import _options, _placement, _sightings
 from fused_optim._engine import FusedOptimizer
@@ -91,15 +93,36 @@ _updates: weakref.WeakKeyDictionary[FusedOptimizer, _Updates] = weakref.WeakKeyD
 _live_handles: weakref.WeakSet["BackwardHandle"] = weakref.WeakSet()
 
 
-def refuse_stepped_in_backward(params: Iterable[Tensor]) -> None:
+def refuse_stepped_in_backward(params: list[Tensor]) -> None:
     """For code that is about to clip gradients: raises if a pass has applied and freed them."""
+    with_grads = len([param for param in params if param.grad is not None])
+    # A compiler could not trace the rest, so it gets there only if all gradients are gone.
+    if with_grads == len(params) or (with_grads and torch.compiler.is_compiling()):
+        return
     if pending := [each for each in _updates.values() if each.params and not each.are_past()]:
         wanted = set(params)
         if any(not wanted.isdisjoint(each.params) for each in pending):
             raise _refuse(
                 "with clip_grad_norm_: the backward pass has already applied the gradients and "
-                "freed them. Clip with the optimizer's max_grad_value, or take ordinary steps"
+                "freed them. Turn that clipping off, as by a Trainer's max_grad_norm=0, and clip "
+                "with the optimizer's max_grad_value; or take ordinary steps"
             )
+
+
+@functools.cache
+def _guard_torchs_clipping() -> None:
+    """It would find no gradients, and pass in silence. Torch offers no hook, but however
+    `clip_grad_norm_` was imported, it looks this function up at each call."""
+    scale = clip_grad._clip_grads_with_norm_
+
+    @functools.wraps(scale)
+    def guarded(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> None:
+        params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if max_norm != math.inf:  # which only asks for the norm
+            refuse_stepped_in_backward(params)
+        scale(params, max_norm, *args, **kwargs)
+
+    clip_grad._clip_grads_with_norm_ = torch.nn.utils.clip_grads_with_norm_ = guarded
 
 
 class BackwardHandle:
@@ -228,4 +251,5 @@ def step_in_backward(optimizer: FusedOptimizer) -> BackwardHandle:
         )
     for group in inner.param_groups:
         _check_options(group)
+    _guard_torchs_clipping()
     return BackwardHandle(inner._unwrapped())

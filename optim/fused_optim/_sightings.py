@@ -1,7 +1,7 @@
 """Knows the DDP and FSDP1 wrappers and the GradScalers of this process.
 
 They decide what a gradient means, but leave no trace of themselves on a parameter or an optimizer.
-So each is noted once, as it comes into use. No step and no forward pass pays for that.
+So each is noted once, as it is made. No step and no forward pass pays for that.
 """
 
 import functools
@@ -40,17 +40,18 @@ def _note_wrapper(parent: Module, name: str, child: Module) -> None:
             listener(parent)
 
 
-_start_scaler = GradScaler._lazy_init_scale_growth_tracker
+def _noting(method: Callable[..., None]) -> Any:
+    @functools.wraps(method)
+    def noting(scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+        method(scaler, *args, **kwargs)
+        _scalers.add(scaler)
+
+    return noting
 
 
-@functools.wraps(_start_scaler)
-def _note_scaler(scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
-    _scalers.add(scaler)
-    _start_scaler(scaler, *args, **kwargs)
-
-
-# A scaler calls this once, for its first loss. Torch offers no hook.
-GradScaler._lazy_init_scale_growth_tracker = _note_scaler  # type: ignore[assignment]
+# Torch offers no hook. This cannot wait until it is needed: `gc.freeze()` hides earlier scalers.
+GradScaler.__init__ = _noting(GradScaler.__init__)  # type: ignore[method-assign]
+GradScaler.__setstate__ = _noting(GradScaler.__setstate__)  # type: ignore[method-assign]
 
 
 @functools.cache
@@ -60,7 +61,7 @@ def _note_earlier_ones() -> None:
     for each in gc.get_objects():
         if issubclass(type(each), wrapper_types):
             _wrappers.add(each)
-        elif issubclass(type(each), GradScaler) and vars(each).get("_scale") is not None:
+        elif issubclass(type(each), GradScaler):
             _scalers.add(each)
 
 
@@ -76,4 +77,4 @@ def fsdp_wrappers() -> list[Any]:
 
 def any_scaler_in_use() -> bool:
     _note_earlier_ones()
-    return bool(_scalers)
+    return any(vars(each).get("_scale") is not None for each in _scalers)

@@ -3,6 +3,7 @@
 import collections
 import copy
 import gc
+import math
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import fused_optim
@@ -220,6 +222,31 @@ def test_passes_over_different_parameters_may_share_a_step():
             param.sum().backward()
         optimizer.step()
     assert [optimizer.state[param]["step"] for param in params] == [1, 1]
+
+
+def test_torchs_clipping_is_refused_only_after_such_a_pass():
+    model, other = Tied(), Tied()
+    optimizer = fused_optim.SGD(model.parameters())
+    with step_in_backward(optimizer):
+        (model() + other()).backward()
+        with pytest.raises(RuntimeError, match="with clip_grad_norm_"):
+            clip_grad_norm_(model.parameters(), 1.0)
+        with pytest.raises(RuntimeError):
+            nn.utils.clip_grad_value_(model.parameters(), 1.0)
+        clip_grad_norm_(model.parameters(), math.inf)  # as trainers ask for a norm to log
+        optimizer.step()
+    other.head.bias.grad = None
+    compiled = torch.compile(clip_grad_norm_, fullgraph=True, backend="eager")
+    assert compiled(list(other.parameters()), 0.01) > 0.1
+    assert clip_grad_norm_(other.parameters(), 1.0) == pytest.approx(0.01, rel=1e-4)
+
+
+def test_refuses_a_copied_scaler_but_not_one_that_is_idle():
+    model, scaler = Tied(), copy.deepcopy(torch.amp.GradScaler("cpu"))
+    optimizer = fused_optim.SGD(model.parameters())
+    with step_in_backward(optimizer):
+        model().backward()
+    assert_refused(optimizer, scaler.scale(model()).backward, "GradScaler")
 
 
 def test_clipping_after_the_pass_is_refused():
