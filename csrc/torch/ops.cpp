@@ -12,14 +12,13 @@ using Names = c10::ArrayRef<std::string>;
 using OptionalNames = const std::optional<std::vector<std::string>> &;
 using OptionalTensor = const std::optional<at::Tensor> &;
 
-// The numbers below `end` that have this name, as a bitmask.
-unsigned named(const std::string &name, const fo_rule *rule, int end,
-               const char *(*name_of)(const fo_rule *, int)) {
-    unsigned found = 0;
+// The number below `end` that has this name.
+int named(const std::string &name, const fo_rule *rule, int end,
+          const char *(*name_of)(const fo_rule *, int)) {
     for (int i = 0; i < end; i++)
-        if (const char *known = name_of(rule, i); known && name == known) found |= bit(i);
-    TORCH_CHECK(found, "fused_optim: the rule '", rule->name, "' has no '", name, "'");
-    return found;
+        if (const char *known = name_of(rule, i); known && *known == name[0] && name == known)
+            return i;
+    TORCH_CHECK(false, "fused_optim: the rule '", rule->name, "' has no '", name, "'");
 }
 
 void read_options(Call &call, at::ArrayRef<double> options, Names names, at::TensorList tensors,
@@ -28,8 +27,7 @@ void read_options(Call &call, at::ArrayRef<double> options, Names names, at::Ten
     const auto option_at = [&](size_t position) {
         const fo_rule *rule = fo_rules[call.groups[position / each].rule];
         if (!names.empty())
-            return std::countr_zero(
-                named(names[position % each], rule, FO_MAX_OPTIONS, fo_option_name));
+            return named(names[position % each], rule, FO_MAX_OPTIONS, fo_option_name);
         const auto option = static_cast<int>(position % each);
         TORCH_CHECK(fo_option_name(rule, option), "fused_optim: options has ", each,
                     " entries for a group, but the rule '", rule->name, "' takes only ", option);
@@ -89,7 +87,7 @@ void read_tensors(Call &call, at::TensorList params, at::TensorList grads, at::T
     const fo_rule *rule = fo_rules[call.groups[0].rule];
     std::array<const at::Tensor *, FO_OPERANDS> columns{};
     for (size_t i = 0; i < keys.size(); i++)
-        columns[std::countr_zero(named(keys[i], rule, FO_OPERANDS, fo_operand_key))] =
+        columns[named(keys[i], rule, FO_OPERANDS, fo_operand_key)] =
             state.data() + i * params.size();
     call.tensors.reserve(params.size() + grads.size() + state.size());
     const at::Tensor *grad = grads.data(), *next = state.data();
@@ -123,10 +121,9 @@ void step(std::string_view rule, at::TensorList params, at::TensorList grads, at
                 stage_names.empty() ? size_t{FO_SETTING_COUNT} : stage_names.size(), " names");
     const auto setting_name = [](const fo_rule *, int i) { return fo_settings[i].name; };
     for (size_t i = 0; i < stages.size(); i++) {
-        const size_t at = stage_names.empty()
-                              ? i
-                              : std::countr_zero(named(stage_names[i], fo_rules[group.rule],
-                                                       FO_SETTING_COUNT, setting_name));
+        const size_t at = stage_names.empty() ? i
+                                              : named(stage_names[i], fo_rules[group.rule],
+                                                      FO_SETTING_COUNT, setting_name);
         (at < FO_STAGE_COUNT ? call.stages[at] : group.storage[at - FO_STAGE_COUNT]) = stages[i];
     }
     call.groups.assign(group_sizes.size(), group);

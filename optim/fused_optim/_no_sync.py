@@ -5,6 +5,7 @@ with `accumulation_steps` would move it into the rank's own accumulator, where n
 """
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from fused_optim import _sightings
 
 # An attribute of a wrapper: whether its last training pass was averaged, or None to ask DDP.
 _AVERAGED = "_fused_optim_averaged"
+
+_watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _note_forward(wrapper: Any, arguments: Any) -> None:
@@ -33,23 +36,19 @@ def _was_averaged(wrapper: Any) -> bool:
 
 def _watch(wrapper: torch.nn.Module) -> None:
     wrapper.register_forward_pre_hook(_note_forward)
-
-
-def _wrappers() -> list[Any]:
-    if not dist.is_initialized():
-        return []
-    return _sightings.ddp_wrappers() + _sightings.fsdp_wrappers()
+    _watched.add(wrapper)
 
 
 @functools.cache
 def start_watching() -> None:
-    for wrapper in _wrappers():
-        _watch(wrapper)
+    if dist.is_initialized():  # or there are none yet
+        for wrapper in _sightings.ddp_wrappers() + _sightings.fsdp_wrappers():
+            _watch(wrapper)
     _sightings.wrapper_listeners.append(_watch)
 
 
 def refuse_unaveraged(optimizer: torch.optim.Optimizer) -> None:
-    for wrapper in _wrappers():
+    for wrapper in _watched or ():
         if _was_averaged(wrapper) or wrapper.process_group.size() == 1:
             continue
         held = set(wrapper.parameters())

@@ -93,7 +93,9 @@ def run(
     tensors: list[Tensor] = []
     positions: list[int] = []
     for position, option in enumerate(common.values()):
-        if isinstance(option, Tensor):
+        if isinstance(option, float):  # much quicker to tell than a tensor
+            options.append(option)
+        elif isinstance(option, Tensor):
             tensors.append(option)
             positions.append(position)
             options.append(0.0)
@@ -113,7 +115,8 @@ def run(
             state[places[index]] = copy
         borrowed.append((originals, copies))
 
-    torch.ops.fused_optim.step(
+    none: list[int] = []
+    torch.ops.fused_optim.step(  # each keyword would cost 0.3 microseconds
         rule,
         params,
         grads,
@@ -121,12 +124,15 @@ def run(
         options,
         tensors,
         positions,
-        stages=[float(stochastic_rounding)],
-        grad_scale=grad_scale,
-        found_inf=found_inf,
-        option_names=list(common.keys()) + list(own.keys()),
-        state_keys=keys,
-        stage_names=["stochastic_rounding"],
+        none,  # group_sizes
+        none,  # roles
+        [float(stochastic_rounding)],
+        grad_scale,
+        found_inf,
+        None,  # grad_norm
+        list(common.keys()) + list(own.keys()),
+        keys,
+        ["stochastic_rounding"],
     )
     for originals, copies in borrowed:
         for index, value in enumerate(copies.cpu().unbind()):
