@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from typing import Any, Unpack
 
+from torch import Tensor
+
 from fused_optim import _members, _options
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import MEMBER, Stages
 from fused_optim._rule import Group, Rule
+from fused_optim._state import Missing, State
 
 
 class Combined(FusedOptimizer):
@@ -53,7 +56,20 @@ class Combined(FusedOptimizer):
 
     def _enrol_members(self) -> None:
         for index, member in enumerate(self.optimizers):
-            _members.enrol(self, index, member)
+            if not _members.shows(member, self.state):
+                _members.enrol(self, index, member)
+
+    def _adopt_state(self, member: FusedOptimizer) -> None:
+        """Someone has assigned `member.state`, as is common to reset an optimizer."""
+        share = _members.StateShare(self.state, member.param_groups)
+        for param in list(share):
+            del share[param]
+        share.update(member.state)
+        vars(member).update(state=share)
+
+    def _completed_states(self, missing: Missing) -> dict[Tensor, State]:
+        self._unwrapped()._enrol_members()  # someone may have assigned `self.state`
+        return super()._completed_states(missing)
 
     def _member_of(self, group: Group) -> FusedOptimizer:
         index: int = group.get(MEMBER, -1)
@@ -63,6 +79,8 @@ class Combined(FusedOptimizer):
         rules = []
         for group in groups:
             member = self._member_of(group)
+            if type(member.state) is not _members.StateShare:
+                self._adopt_state(member)
             member._opt_called = True  # type: ignore[attr-defined]  # its own scheduler looks
             if "max_momentum" in group and "betas" not in self.defaults:
                 _follow_cycled_momentum(group, member)

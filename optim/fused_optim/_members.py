@@ -89,6 +89,11 @@ def check_disjoint(groups: list[Group]) -> None:
                 )
 
 
+def shows(member: FusedOptimizer, whole: dict[Any, Any]) -> bool:
+    """Whether its state is a share of `whole`, which a shallow copy of the `Combined` also has."""
+    return isinstance(member.state, StateShare) and member.state._whole is whole
+
+
 def enrol(combined: FusedOptimizer, index: int, member: FusedOptimizer) -> None:
     """Also after a load, which replaces the groups and the state."""
     member.param_groups = [g for g in combined.param_groups if combined._member_of(g) is member]

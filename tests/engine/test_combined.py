@@ -1,5 +1,6 @@
 """Several rules as one optimizer, against torch's optimizers after one clip_grad_norm_."""
 
+import collections
 import copy
 import gc
 import pickle
@@ -370,3 +371,24 @@ def test_graph_replays():
         graph.replay()
         eager.step()
     assert_identical(snapshot(captured), snapshot(eager))
+
+
+@pytest.mark.parametrize("whose", ["whole", "members"])
+def test_assigning_an_empty_state_starts_afresh(whose):
+    def make(params):
+        return fused_optim.Combined([fused_optim.Adam(params[:1]), fused_optim.AdamW(params[1:])])
+
+    train(used := make(make_params()), steps=2)
+    for optimizer in [used] if whose == "whole" else used.optimizers:
+        optimizer.state = collections.defaultdict(dict)
+    train(used, fresh := make(clones(params_of(used))), steps=2)
+    assert_identical(params_of(used), params_of(fresh))
+    assert [state["step"] for state in used.optimizers[0].state.values()] == [2]
+
+
+def test_a_shallow_copy_leaves_the_members_with_the_original():
+    first, *rest = make_params()
+    combined = fused_optim.Combined([fused_optim.SGD([first])])
+    copy.copy(combined)
+    combined.optimizers[0].add_param_group({"params": rest})
+    assert len(combined.param_groups) == 2
