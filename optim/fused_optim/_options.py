@@ -125,12 +125,15 @@ class WithOptions(WithRanks):
     # Options that are on unless the constructor or a checkpoint says otherwise.
     _usual_options: ClassVar[Mapping[str, Any]] = {}
 
-    # Options that the user gave, to the constructor or in a group. No checkpoint overrules them.
+    # Options that the user gave for the whole optimizer. No checkpoint overrules them.
     _named: frozenset[str]
+    # Likewise storage options that were given in some group, for the groups that have them.
+    _named_in_groups: frozenset[str]
     _is_built: bool
 
     def _fresh_attributes(self) -> dict[str, Any]:
-        return super()._fresh_attributes() | {"_named": frozenset(), "_is_built": False}
+        own = {"_named": frozenset(), "_named_in_groups": frozenset(), "_is_built": False}
+        return super()._fresh_attributes() | own
 
     def _set_options(self, options: Mapping[str, Any], **own: Any) -> None:
         """`own` are further group keys, which enter if they are true."""
@@ -168,12 +171,16 @@ class WithOptions(WithRanks):
             check_groups([first, new := in_use | param_group])
             param_group.update(new | options_in(new))
         super().add_param_group(param_group)
-        self._unwrapped()._named |= named
+        self._unwrapped()._named |= named - STORAGE
+        self._unwrapped()._named_in_groups |= named & STORAGE
+
+    def _named_for(self, group: Group) -> frozenset[str]:
+        return self._named | self._named_in_groups.intersection(group)
 
     def _loaded_group(self, group: Group, saved: Group) -> Group:
         """`saved`, with `group`'s values of the options that the user named or that it lacks."""
         member = self._member_of(group)
-        named = self._named | (member._named - STAGES)
+        named = self._named | (member._named_for(group) - STAGES)
         kept = NAMES.union(member._own_keys) - (self._usual_options.keys() - named)
         loaded = {key: group[key] for key in group if key in kept} | {
             key: value for key, value in saved.items() if key not in named
@@ -184,13 +191,15 @@ class WithOptions(WithRanks):
 
     def _beyond_torch(self, group: Group) -> list[str]:
         """The options that `group` asks for, and that torch's own code would ignore."""
-        asked = dict.fromkeys(self._named & {"stochastic_rounding"}, True) | options_in(group)
+        asked = dict.fromkeys(self._named_for(group) & {"stochastic_rounding"}, True)
+        asked |= options_in(group)
         return [key for key, value in asked.items() if value is not False] + [
             key for key in self._own_keys if group.get(key)
         ]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_named": self._named}
+        own = {"_named": self._named, "_named_in_groups": self._named_in_groups}
+        return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

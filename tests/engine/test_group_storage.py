@@ -112,3 +112,14 @@ def test_every_option_can_be_written_in_yaml(cls, build):
     train(written, direct, steps=4)
     assert_identical(snapshot(written), snapshot(direct))
     assert written.state[params_of(written)[0]]["exp_avg"].dtype == torch.int8
+
+
+def test_an_option_named_in_one_group_leaves_the_checkpoints_to_the_others():
+    first, *rest = make_params(dtype=torch.bfloat16)
+    saved = fused_optim.AdamW([{"params": [first]}, {"params": rest}], master_weights=True)
+    train(saved, steps=2)
+    resumed = fused_optim.AdamW([{"params": [first], "master_weights": False}, {"params": rest}])
+    resumed.load_state_dict(saved.state_dict())
+    assert "master_weight" not in resumed.state[first]
+    assert torch.equal(resumed.master_weight(rest[0]), saved.master_weight(rest[0]))
+    assert resumed.param_groups[1]["master_weights"]
