@@ -106,6 +106,11 @@ class WithRanks(OptimizerBase):
         own = {"_norm_group": self._norm_group, "_given_vectors": self._given_vectors}
         return super().__getstate__() | own
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if dist.is_available() and self.param_groups:
+            self._watch_for_no_sync()
+
     @property
     def norm_group(self) -> Any:
         """The process group whose ranks hold different gradients of one model, or None."""
@@ -154,19 +159,21 @@ class WithRanks(OptimizerBase):
         """
         if not (dist.is_available() and self.param_groups):
             return
-        stages = self.param_groups[0]
-        # ZeRO loads a checkpoint's options without a call to this optimizer.
-        may_accumulate = (stages.get("accumulation_steps") or 1) > 1 or self._zero()
-        if may_accumulate and _no_sync.refuse_unaveraged not in self._step_checks:
-            _no_sync.start_watching()
-            self._step_checks += (_no_sync.refuse_unaveraged,)
+        self._watch_for_no_sync()
         if not dist.is_initialized():
             return
         if "deepspeed" in sys.modules:
             self._check_not_replaced_by_buffers()
         self._check_forms([(group, param) for group, param, _ in missing] or self._all_params())
-        if option := next(filter(stages.get, _TAKE_NORM), None):
+        if option := next(filter(self.param_groups[0].get, _TAKE_NORM), None):
             self._check_norm(option)
+
+    def _watch_for_no_sync(self) -> None:
+        # ZeRO loads a checkpoint's options without a call to this optimizer.
+        may_accumulate = (self.param_groups[0].get("accumulation_steps") or 1) > 1 or self._zero()
+        if may_accumulate and _no_sync.refuse_unaveraged not in self._step_checks:
+            _no_sync.start_watching()
+            self._step_checks += (_no_sync.refuse_unaveraged,)
 
     def _all_params(self) -> list[tuple[Group, Tensor]]:
         return [(group, param) for group in self.param_groups for param in group["params"]]

@@ -77,6 +77,18 @@ def no_sync_under_zero():
         zero.step()
 
 
+def no_sync_with_a_copied_optimizer():
+    layer = nn.Linear(3, 2)
+    optimizer = fused_optim.SGD(layer.parameters(), accumulation_steps=2)
+    backward(layer)
+    optimizer.step()
+    layer, optimizer = copy.deepcopy((layer, optimizer))
+    with (model := DistributedDataParallel(layer)).no_sync():
+        backward(model)
+    with pytest.raises(RuntimeError, match="no_sync"):
+        optimizer.step()
+
+
 def no_sync_when_compiled():
     model = torch.compile(DistributedDataParallel(nn.Linear(3, 2)), backend="eager")
     optimizer = fused_optim.SGD(model.parameters(), accumulation_steps=2)
@@ -93,6 +105,7 @@ def no_sync_when_compiled():
     [
         evaluation_between_the_pass_and_the_step,
         no_sync_under_zero,
+        no_sync_with_a_copied_optimizer,
         pytest.param(no_sync_when_compiled, marks=pytest.mark.slow),
     ],
 )
