@@ -106,16 +106,21 @@ class _Loader:
         ] = {}
 
     def read_group(self, group: Group, params: list[torch.Tensor]) -> None:
+        served: dict[object, bool] = {}
         forms: dict[object, _Form | None] = {}
         for param, saved_id in zip(params, group["params"], strict=True):
-            saved = self._saved_states.get(saved_id)
-            if not saved or not _state.has_kernels(group, param):
+            if not (saved := self._saved_states.get(saved_id)):
+                continue
+            is_plain = type(param) in _state.PLAIN_TYPES
+            if (place := param.device if is_plain else id(param)) not in served:
+                served[place] = _state.has_kernels(group, param)
+            if not served[place]:
                 continue
             self._left_to_torch.pop(saved_id, None)
             if "master_weight" in saved:
                 saved = _with_usable_master(group, param, saved)
             form = None
-            if type(param) in _state.PLAIN_TYPES:
+            if is_plain:
                 if (kind := (param.dtype, *saved)) not in forms:
                     forms[kind] = self._usual_form(group, param, saved)
                 form = forms[kind]

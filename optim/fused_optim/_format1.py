@@ -17,8 +17,12 @@ def migrated(states: dict[Any, Any]) -> dict[Any, Any]:
     masters = {
         key: master
         for key, state in states.items()
-        if isinstance(state, dict) and isinstance(master := state.get("master_weight"), Tensor)
+        if isinstance(state, dict)
+        and "master_weight" in state
+        and isinstance(master := state["master_weight"], Tensor)
     }
+    if not masters:
+        return states
     halves = {key: master for key, master in masters.items() if master.dtype == torch.bfloat16}
     if _were_integers(list(halves.values())):
         masters |= {key: each.clamp(max=32640).to(torch.int16) for key, each in halves.items()}

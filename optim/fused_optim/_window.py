@@ -53,10 +53,9 @@ class WithWindow(OptimizerBase):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._may_have_window, self._was_averaging = (
-            any(self._window_states(self.param_groups)),
-            False,
-        )
+        states = (each for each in self.state.values() if isinstance(each, dict))
+        self._may_have_window = not all(map(WINDOW_KEYS.isdisjoint, states))
+        self._was_averaging = False
 
 
 def _leave_window(state: State) -> None:
