@@ -66,6 +66,15 @@ fo_batch fo_batch_of(const fo_work *step, int32_t position, const fo_param *para
     batch.in_memory_order = !param->split && batch.first_dim == 0 && view->order == FO_PERMUTED &&
                             view->strides[0] == batch.columns;
     check_options(step, position, &batch);
+    /* Nor does it mind transposition, unless rows have a meaning. */
+    batch.transposed = !param->split && !param->sparse && view->dims == 2 &&
+                       view->order == FO_PERMUTED && options_of(&batch)->row_beta == 0 &&
+                       !batch.group->lists[MUON_ROW_SPLITS].count;
+    if (batch.transposed) {
+        batch.in_memory_order = true;
+        batch.rows = batch.columns;
+        batch.columns = batch.whole_sizes[0];
+    }
     if (options_of(&batch)->row_beta != 0 && param->sharded_dims >> (batch.first_dim + 1))
         REFUSE(step, FO_BAD_OPTION, position,
                "row_beta needs whole rows, but its columns are sharded");
@@ -86,7 +95,7 @@ static bool same_iteration(const fo_step_group *a, const fo_step_group *b) {
 
 bool fo_same_batch(const fo_batch *a, const fo_batch *b) {
     return a->group && a->dims == b->dims && a->format == b->format &&
-           a->in_memory_order == b->in_memory_order &&
+           a->transposed == b->transposed && a->in_memory_order == b->in_memory_order &&
            memcmp(a->whole_sizes, b->whole_sizes, (size_t)a->dims * sizeof(int64_t)) == 0 &&
            same_iteration(a->group, b->group);
 }

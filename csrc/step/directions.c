@@ -117,7 +117,9 @@ static void orthogonalise_part(const context *at, fo_part part, int64_t count, c
     const runs all = {matrices + part.first_row * columns * format_bytes(batch->format),
                       rows_apart * columns, batch->format};
     const runs other = {batch->iterates, size, batch->format};
-    const double scale = lr_scale(options_of(batch)->adjust_lr, (double)part.rows, (double)columns);
+    const double scale =
+        lr_scale(options_of(batch)->adjust_lr, (double)(batch->transposed ? columns : part.rows),
+                 (double)(batch->transposed ? part.rows : columns));
     const double iteration_scale = moments ? 1 : scale;
     const int64_t at_once = fo_parts_at_once(at->table, part);
     count *= part.repeats;

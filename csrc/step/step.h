@@ -30,7 +30,7 @@ typedef struct {
     int64_t rows, columns;   /* of a whole matrix, before row splits */
     int64_t stack;           /* matrices in this rank's part of a parameter */
     int32_t ranks;           /* that share each matrix */
-    bool exchanged, in_memory_order;
+    bool exchanged, in_memory_order, transposed;
     char *directions, *moments, *iterates, *squares; /* the workspace */
 } fo_batch;
 

@@ -12,7 +12,7 @@ from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor
 
 from fused_optim import _sightings
-from fused_optim._exchange import Exchange, cuts_in_order
+from fused_optim._exchange import Exchange, cuts_in_order, where_group_works
 from fused_optim._placement import flattened_by
 from fused_optim._ranks import NormGroup
 
@@ -47,9 +47,7 @@ def drop_gathered_weights(params: set[Tensor]) -> None:
 def _combine(sums: Tensor, group: dist.ProcessGroup) -> None:
     """Each row has three sums and then a largest value. They are gathered, and then added in the
     order of the ranks, so that all get the same bits."""
-    # NCCL takes no CPU tensors, which offloaded shards give, and a rank with no gradients.
-    places = group._device_types
-    own = sums if any(place.type == sums.device.type for place in places) else sums.to(places[0])
+    own = where_group_works(sums, group)
     parts = own.new_empty(group.size(), *own.shape)
     _last_gather[:] = [dist.all_gather(list(parts), own, group, async_op=True)]
     _last_gather[0].wait()

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing import assert_close
 
 import fused_optim
@@ -76,6 +77,8 @@ def uneven_forms():
     compare([(3, 7, 5)] * 2, [Shard(1)], stacked | rows)
     compare([(5, 3, 2, 2)] * 2, [Shard(0)], flattened | rows)
     compare([(5, 3, 2, 2)], [Shard(1)], flattened)
+    # As transformers shards a fused gate and up: each rank has a piece of both.
+    compare([(16, 6)] * 3, [_StridedShard(0, split_factor=2)], rows | {"row_splits": 2})
     with pytest.raises(ValueError, match="row_beta needs whole rows"):
         compare([(6, 6)], [Shard(1)], rows)
     if dist.get_world_size() == 4:

@@ -1,11 +1,14 @@
 """MuonAdamW: which rule each parameter of a real model gets, and what the two then do."""
 
 import copy
+import io
 import pickle
 
 import pytest
+import timm
 import torch
 import transformers
+from omegaconf import OmegaConf
 from torch import nn
 from torch.testing import assert_close
 
@@ -61,6 +64,29 @@ def test_classifiers():
     )
     assert split(plain, adamw=["0.*"])[1] == {"2.weight": None}
     assert split(nn.Linear(3, 3)) == ({"weight"}, {})
+
+
+def test_heads_and_filters_in_disguise():
+    distilled = timm.create_model("deit_tiny_distilled_patch16_224", depth=1)
+    assert {"head.weight", "head_dist.weight"} <= split(distilled)[0]
+    backbone = timm.create_model("deit_tiny_patch16_224", depth=1, num_classes=0)
+    assert "1.weight" in split(nn.Sequential(backbone, nn.Linear(192, 10)))[0]
+    assert (
+        "cls.seq_relationship.weight" in split(made("AutoModelForPreTraining", "bert", **LLAMA))[0]
+    )
+    normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 3))
+    assert list(split(nn.Sequential(normed, nn.Linear(4, 2)))[1].values()) == ["flattened"]
+
+
+def test_options_from_a_configuration_are_saved_as_plain_values():
+    config = OmegaConf.create({"row_splits": {"1.weight": [16, 8]}, "ns_steps": 1})
+    config.ns_coefficients = [[1.5, -0.5, 0]]
+    train(optimizer := fused_optim.MuonAdamW(network(), **config))
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    group = torch.load(io.BytesIO(file.getvalue()))["param_groups"][0]
+    assert (group["row_splits"], group["ns_coefficients"]) == ((16, 8), ((1.5, -0.5, 0),))
+    with pytest.raises(ValueError, match="torch's Muon cannot continue with this row_splits"):
+        optimizer.torch_state_dict()
 
 
 def network():
@@ -131,6 +157,9 @@ def test_refusals():
         fused_optim.MuonAdamW(model).add_param_group({"params": make_params(shapes=[(3, 3)])})
     with pytest.raises(ValueError, match=r"'\*qkv' matches the name of no parameter"):
         fused_optim.MuonAdamW(model, row_splits={"*qkv": 3})
+    gpt2 = made("AutoModelForCausalLM", "gpt2", **SMALL)
+    with pytest.raises(ValueError, match="whose outputs are columns"):
+        fused_optim.MuonAdamW(gpt2, row_splits={"*.c_attn.weight": 3})
     with pytest.raises(ValueError, match="only supports 2D"):
         fused_optim.MuonAdamW([{"params": make_params(shapes=[(3, 3, 3)]), "use_muon": True}])
 

@@ -149,7 +149,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         capturable: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        own = {"matrices": matrices, "row_splits": row_splits, "row_beta": row_beta}
+        own = {"matrices": matrices, "row_splits": _plain(row_splits), "row_beta": row_beta}
         _check_group(own)
         # Torch's class checks the arguments, but would refuse all weights that are not matrices.
         arguments: Any = (momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn)
@@ -169,6 +169,18 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         if isinstance(param_group, dict):
             _check_group(param_group)
         super().add_param_group(param_group)
+        for key in param_group.keys() & {"ns_coefficients", "row_splits"}:
+            param_group[key] = _plain(param_group[key])
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        for group in self.param_groups:
+            lacking = [key for key in self._own_keys if group.get(key)]
+            if lacking := lacking + ["ns_coefficients"] * (len(_coefficients(group)) > 3):
+                raise ValueError(
+                    f"fused_optim: torch's Muon cannot continue with this {lacking[0]}. "
+                    "Use state_dict(), or take that option out of the groups first."
+                )
+        return super().torch_state_dict()
 
     def _completed(
         self, group: Group, param: Tensor, keys: list[str], shared: _state.State
@@ -180,6 +192,12 @@ class Muon(FusedOptimizer, torch.optim.Muon):
                 param, first, self._array_dtype(_MOMENTS, group, param)
             )
         return state
+
+
+def _plain(value: Any) -> Any:
+    """A configuration library's lists would not load from a checkpoint."""
+    is_list = isinstance(value, Sequence) and not isinstance(value, str)
+    return tuple(map(_plain, value)) if is_list else value
 
 
 def _zero_for_each_row(param: Any, first_column_dim: int, dtype: torch.dtype) -> Tensor:

@@ -106,6 +106,11 @@ class MuonAdamW(Combined):
         for pattern, splits in row_splits.items():
             if not (matched := [param for param in _matching(model, pattern) if param in kinds]):
                 raise ValueError(f"fused_optim: {pattern!r} matches none of Muon's parameters")
+            if transposed := _transposed_weights(model).intersection(matched):
+                raise ValueError(
+                    f"fused_optim: {pattern!r} matches {len(transposed)} weights of Conv1D layers, "
+                    "whose outputs are columns. row_splits would cut their inputs; leave it out."
+                )
             for param in matched:
                 kinds[param]["row_splits"] = splits
         parts: dict[object, Group] = {}
@@ -136,6 +141,12 @@ class MuonAdamW(Combined):
             named = [param for param in params if rule == "AdamW" and param in self._names]
             lines += [f"    {self._names[param]}" for param in named if param.dim() >= 2]
         return "\n".join([f"{type(self).__name__} (", *lines, ")"])
+
+
+def _transposed_weights(model: nn.Module) -> set[Tensor]:
+    """Those of transformers' Conv1D, as in GPT-2."""
+    layers = (module for module in model.modules() if type(module).__name__ == "Conv1D")
+    return {param for layer in layers for param in layer.parameters()}
 
 
 def _matching(model: nn.Module, pattern: str) -> list[Tensor]:
