@@ -17,7 +17,9 @@ import fused_optim
 from benchmarks.storage import FORMATS
 
 WIDTH, CONTEXT, BATCH, EVERY = 64, 32, 16, 100
-RATES = (3e-3, 1e-4)
+# The learning rate, and the factor on the gradients of one column in 8. Adam is blind to that
+# factor, unless its state cannot hold neighbours so far apart.
+SETTINGS = ((3e-3, 1), (1e-4, 1), (3e-3, 1000))
 TORCH_BF16 = "bf16, torch.optim"
 
 
@@ -43,7 +45,9 @@ class Transformer(nn.Module):
         )
 
 
-def curve(name: str, lr: float, seed: int, steps: int, rows: torch.Tensor) -> list[float]:
+def curve(
+    name: str, lr: float, outliers: float, seed: int, steps: int, rows: torch.Tensor
+) -> list[float]:
     """Held-out loss after every EVERY steps."""
     torch.manual_seed(seed)
     dtype, options = FORMATS.get(name, (torch.bfloat16, {}))
@@ -55,6 +59,9 @@ def curve(name: str, lr: float, seed: int, steps: int, rows: torch.Tensor) -> li
     for step in range(1, steps + 1):
         optimizer.zero_grad()
         model(training[torch.randint(len(training), (BATCH,))]).backward()
+        for param in model.parameters():
+            if param.grad is not None:
+                param.grad[..., ::8] *= outliers
         optimizer.step()
         schedule.step()
         if step % EVERY == 0:
@@ -67,25 +74,35 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument(
+        "--format",
+        nargs="+",
+        choices=[*FORMATS, TORCH_BF16],
+        default=[*FORMATS, TORCH_BF16],
+        help="beside fp32",
+    )
     parser.add_argument("--plot", type=Path, default=Path("docs/quality.png"))
     args = parser.parse_args()
     text = torch.tensor(list("".join(dict.fromkeys(topics.values())).encode()))
     rows = text.unfold(0, CONTEXT + 1, CONTEXT + 1)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
-    figure = Figure(figsize=(11, 4), layout="constrained")
-    for place, lr in enumerate(RATES, 1):
+    figure = Figure(figsize=(15, 4), layout="constrained")
+    for place, (lr, outliers) in enumerate(SETTINGS, 1):
+        title = f"lr {lr}" + (f", outliers x{outliers}" if outliers > 1 else "")
         axes = figure.add_subplot(
-            1, len(RATES), place, title=f"lr {lr}", xlabel="step", ylabel="held-out loss"
+            1, len(SETTINGS), place, title=title, xlabel="step", ylabel="held-out loss"
         )
         finals: dict[str, float] = {}
-        for name in (*FORMATS, TORCH_BF16):
-            curves = [curve(name, lr, seed, args.steps, rows) for seed in range(args.seeds)]
+        for name in dict.fromkeys(["fp32", *args.format]):
+            curves = [
+                curve(name, lr, outliers, seed, args.steps, rows) for seed in range(args.seeds)
+            ]
             mean = [statistics.mean(losses) for losses in zip(*curves, strict=True)]
             finals[name] = mean[-1]
             seeds = " ".join(f"{losses[-1]:.4f}" for losses in curves)
             print(
-                f"lr {lr:<8}{name:<30}{mean[-1]:.4f}{mean[-1] / finals['fp32'] - 1:>+9.2%}"
+                f"{title:<26}{name:<30}{mean[-1]:.4f}{mean[-1] / finals['fp32'] - 1:>+9.2%}"
                 f"   seeds: {seeds}",
                 flush=True,
             )

@@ -1,6 +1,7 @@
 """python -m benchmarks.storage: AdamW on gpt2 in each storage format, for time and for bytes."""
 
 import argparse
+import functools
 import importlib.util
 from typing import Any
 
@@ -55,11 +56,47 @@ def bytes_in_backward(optimizer: Any) -> tuple[int, int]:
     return bytes_held(optimizer), max(peaks)
 
 
+def offloaded(names: list[str]) -> None:
+    """Against torchao's CPUOffloadOptimizer, if that is installed."""
+    shapes = WORKLOADS["gpt2"]
+    print(f"{'':<30}{'ms':>8}{'GB/s each way':>16}   against torchao")
+    for name in names:
+        dtype, options = FORMATS[name]
+        optimizer = fused_optim.AdamW(make_params(shapes, dtype, "cuda"), offload=True, **options)
+        steps: dict[str, Step] = {"ours": optimizer.step}
+        if importlib.util.find_spec("torchao"):
+            params = [param.requires_grad_() for param in make_params(shapes, dtype, "cuda")]
+            peer = importlib.import_module("torchao.optim").CPUOffloadOptimizer(
+                params, torch.optim.AdamW, fused=True
+            )
+            # It fetches gradients in the backward pass, which is left out of its time.
+            torch.autograd.backward(params, [torch.randn_like(param) for param in params])
+            queue = dict(peer.queue)
+            steps["torchao"] = functools.partial(_step_with_queue, peer, queue)
+        ours, *others = (time.wall for time in race(steps, "cuda", 7).values())
+        state = (value for each in optimizer.state.values() for value in each.values())
+        rate = sum(value.nbytes for value in state if value.is_cpu) / ours / 1e9
+        ratios = "".join(f"{seconds / ours:.2f}x" for seconds in others)
+        print(f"{name:<30}{ours * 1e3:>8.2f}{rate:>16.1f}   {ratios}", flush=True)
+
+
+def _step_with_queue(peer: Any, queue: dict[Any, Any]) -> None:
+    """torchao steps only the parameters that a backward pass has queued."""
+    peer.queue.update(queue)
+    peer.step()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--format", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--offload", action="store_true", help="with state in the host's memory")
     args = parser.parse_args()
+    if args.offload and args.device != "cuda":
+        parser.error("--offload needs --device cuda")
+    if args.offload:
+        offloaded(args.format)
+        return
     shapes = WORKLOADS["gpt2"]
     elements = sum(torch.Size(shape).numel() for shape in shapes)
     fused = torch.optim.AdamW(make_params(shapes, torch.float32, args.device), fused=True).step

@@ -19,10 +19,12 @@ BUILD = ROOT / "build" / str(sys.implementation.cache_tag)
 # The folders of several torches, for a wheel that serves them all.
 TORCHES_VARIABLE = "FUSED_OPTIM_TORCHES"
 LAYOUTS = ("f32", "bf16", "f16", "bf16plus", "mixed", "f64")
+# Or gcc builds each vector constant anew at each turn of a loop, which costs int8 state 11%.
+CONSTANTS_FROM_MEMORY = "-mtune-ctrl=^inter_unit_moves_to_vec"
 ISA_FLAGS: dict[str, dict[str, list[str]]] = {
     "x86_64": {
         "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
-        "avx2": ["-mavx2", "-mf16c"],
+        "avx2": ["-mavx2", "-mf16c", CONSTANTS_FROM_MEMORY],
     },
     "aarch64": {"neon": []},
 }

@@ -24,7 +24,11 @@ def commands() -> list[tuple[str, list[str]]]:
         command = entry["arguments"][: entry["arguments"].index("-MMD")]
         flags = list(itertools.dropwhile(lambda word: not word.startswith("-"), command))
         if not entry["file"].endswith(".cu") and PLAIN_LAYOUTS.isdisjoint(flags):
-            known = [flag for flag in flags if not flag.startswith(("-mstringop", "-fopenmp"))]
+            known = [
+                flag
+                for flag in flags
+                if not flag.startswith(("-mstringop", "-mtune-ctrl", "-fopenmp"))
+            ]
             found.append((entry["file"], known))
     return found + [
         (str(source), [*C_FLAGS, "-DFO_LAYOUT=mixed"])

@@ -3,12 +3,13 @@
 
 #include "core/plan.h"
 
-/* Whether the gradient has the parameter's format, and all state has the given one. */
+/* Whether the gradient has the parameter's format, and all state has the given one. int8 goes with
+ * bf16. */
 static inline bool has_formats(const fo_tensor *tensor, int state_format) {
     bool all = tensor->format[FO_GRAD] == tensor->format[FO_PARAM];
     for (int array = FO_STATE; array < FO_ACCUMULATOR; array++)
         all &= !(tensor->arrays & FO_BIT(array)) ||
-               format_expanded(tensor->format[array]) == state_format;
+               (tensor->blocked & FO_BIT(array) ? FO_BF16 : tensor->format[array]) == state_format;
     return all;
 }
 
@@ -26,9 +27,7 @@ static inline int layout_of(const fo_job *job, const fo_tensor *tensor) {
         return FO_LAYOUT_mixed;
     if (format == FO_F32) return FO_LAYOUT_f32;
     if (format == FO_F16) return tensor->data[FO_MASTER] ? FO_LAYOUT_mixed : FO_LAYOUT_f16;
-    /* Through tiles, fp32 factors load as any array does, and int8 state arrives as bf16. */
-    const bool tiles = !job->backend->decodes_in_kernel;
-    if (tiles && tensor->form == FO_MATRICES) return FO_LAYOUT_mixed;
-    return tensor->data[FO_MASTER] || (tensor->blocked && !tiles) ? FO_LAYOUT_bf16plus
-                                                                  : FO_LAYOUT_bf16;
+    /* Through tiles, fp32 factors load as any array does. */
+    if (tensor->form == FO_MATRICES && !job->backend->loads_factors) return FO_LAYOUT_mixed;
+    return tensor->data[FO_MASTER] || tensor->blocked ? FO_LAYOUT_bf16plus : FO_LAYOUT_bf16;
 }

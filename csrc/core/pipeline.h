@@ -3,6 +3,7 @@
 
 #include "core/dispatch.h"
 #include "core/plan.h"
+#include "formats/int8.h"
 #include "formats/master.h"
 
 #define FO_STATE_BITS ((FO_BIT(FO_MAX_STATES) - 1) << FO_STATE)
@@ -19,8 +20,8 @@ enum {
 
 /* All that a chunk needs to know of this call. Uniform over a tensor, and so is every branch. */
 typedef struct {
-    uint16_t reads, writes; /* a bit for each array; one that is not read is zero */
-    uint16_t divisors;
+    uint16_t reads, writes;   /* a bit for each array; one that is not read is zero */
+    uint16_t underflow_depth; /* of int8 state */
     uint8_t actions;
     uint32_t seed;
     real unscale;      /* 1 / loss scale */
@@ -30,7 +31,8 @@ typedef struct {
     rule_coefficients rule;
 } coefficients;
 
-static_assert(FO_ARRAYS <= 16 && FO_OPERANDS <= 32, "the masks of arrays and operands are full");
+static_assert(FO_ACCUMULATOR <= 8 && FO_ARRAYS <= 16 && FO_VIEWS <= 32,
+              "the masks of arrays and operands are full");
 static_assert(sizeof(coefficients) <= FO_COEFFICIENT_BYTES, "a rule has too many coefficients");
 
 FO_INLINE coefficients *coefficients_of(const fo_plan *plan, const fo_segment *segment,
@@ -93,9 +95,19 @@ FO_INLINE bool pass_writes(fo_pass pass, const coefficients *c, int array) {
                                                     : (c->writes & FO_BIT(array)) != 0;
 }
 
+/* `blocked` is the tensor's. */
+FO_INLINE bool is_blocked(fo_pass pass, unsigned blocked, int array) {
+    return FO_MASTER_OR_INT8 && !rule_has(pass.rule, FO_ROW_STATE) && rule_scratch(pass.rule) < 0 &&
+           pass_knows(pass, array) && (blocked & FO_STATE_BITS & FO_BIT(array));
+}
+
+FO_INLINE bool rule_divides(int rule, int array) {
+    return rule_has(rule, FO_BIT(FO_DIVISORS_SHIFT + array));
+}
+
+/* Of an array that is not blocked. */
 FO_INLINE int format_of(const uint8_t *formats, int array) {
-    if (FO_THIS_LAYOUT == FO_LAYOUT_mixed)
-        return (FO_BIT(array) & FO_STATE_BITS) ? format_expanded(formats[array]) : formats[array];
+    if (FO_THIS_LAYOUT == FO_LAYOUT_mixed) return formats[array];
     if (FO_THIS_LAYOUT == FO_LAYOUT_bf16 || FO_THIS_LAYOUT == FO_LAYOUT_bf16plus) return FO_BF16;
     if (FO_THIS_LAYOUT == FO_LAYOUT_f16 && array < FO_STATE) return FO_F16;
     return FO_DOUBLE ? FO_F64 : FO_F32;

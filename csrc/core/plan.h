@@ -17,6 +17,7 @@ typedef struct {
     const fo_group *groups;
     const fo_axis *axes;
     const fo_sparse *sparse;
+    const fo_scales *scales;
     char *coefficients;
     fo_sums *chunk_sums, *tensor_sums;
     fo_sums *total; /* FO_SUM_JOB's results */
@@ -25,6 +26,7 @@ typedef struct {
                       rule */
     fo_stages stages;
     int32_t tensor_count, chunk_size;
+    bool offloads;
 } fo_plan;
 
 /* The tensors of one layout. */
@@ -73,7 +75,7 @@ struct fo_backend {
     int32_t (*chunk_size)(int64_t total_elements);
     bool has_own_memory;     /* tables are uploaded, and the host cannot see what was decided */
     bool sums_entries_first; /* of a sparse gradient, in a task of its own */
-    bool decodes_in_kernel;  /* int8 blocks and rows' factors need no tiles */
+    bool loads_factors;      /* those of rows and columns need no tiles */
     fo_error (*run)(const fo_runtime *runtime, const fo_plan *plan, const fo_task *task);
     fo_error (*mirror)(const fo_runtime *runtime, const fo_mirror *work);
     /* For products. A symmetric one with at least two strips of rows computes only its upper ones.

@@ -59,7 +59,7 @@ FO_INLINE fo_progress read_progress(const fo_stages *stages, const fo_tensor *te
     at.param_epsilon =
         format_epsilon(tensor->data[FO_MASTER] ? (int)FO_F32 : tensor->format[FO_PARAM]);
     at.form = (fo_form)tensor->form;
-    at.state_epsilon = tensor->data[FO_STATE] && format_bytes(tensor->format[FO_STATE]) == 2
+    at.state_epsilon = tensor->data[FO_STATE] && format_bytes(tensor->format[FO_STATE]) <= 2
                            ? format_epsilon(tensor->format[FO_STATE])
                            : 0;
     at.totals = stages->rule_totals;
@@ -124,8 +124,8 @@ FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const
     c->shrink = decoupled ? 1 - at.lr * decay : 1;
     c->scale = at.gradient_scale * (FO_NO_ELEMENT_STAGES ? c->unscale : 1);
     c->limit = plan->stages.max_grad_value;
-    c->divisors = rule_traits(rule) >> FO_DIVISORS_SHIFT;
     c->seed = rounding_seed(at.step);
+    c->underflow_depth = underflow_depth(c->seed);
     if (group->stochastic_rounding) c->actions |= FO_ROUND_STOCHASTICALLY;
     c->actions |= FO_APPLY_RULE | (c->l2 != 0 ? FO_ADD_L2 : 0);
     if (at.measures_only_grad && c->l2 == 0) c->actions |= FO_MEASURE_ONLY_GRAD;

@@ -29,6 +29,9 @@ const char *fo_operand_key(const fo_rule *rule, int operand) {
         [FO_MASTER] = "master_weight",           [FO_STEP] = "step",
         [FO_WINDOW_CALLS] = "accumulated_calls", [FO_WINDOW_GRADS] = "accumulated_grad_count",
         [FO_AVERAGE_STEP] = "ema_step"};
+    if (operand >= FO_SCALES)
+        return if_named(rule->states[operand - FO_SCALES]) ? rule->scales[operand - FO_SCALES]
+                                                           : NULL;
     if (operand >= FO_SCALAR && operand < FO_WINDOW_CALLS)
         return rule->scalars[operand - FO_SCALAR];
     if (operand < FO_STATE || operand >= FO_ACCUMULATOR) return common[operand];

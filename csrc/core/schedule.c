@@ -10,7 +10,7 @@ enum { TENSOR_COST = 64 };
 /* Byte offsets from the start of the tables. Only those before `uploaded` are filled by the host.
  */
 typedef struct {
-    size_t tensors, chunk_starts, groups, axes, sparse, uploaded;
+    size_t tensors, chunk_starts, groups, axes, sparse, scales, uploaded;
     size_t coefficients, chunk_sums, tensor_sums, entry_sums, factors, end;
     int32_t chunk_size;
 } memory_map;
@@ -89,7 +89,8 @@ static memory_map map_memory(const fo_job *job) {
     map.groups = map.chunk_starts + starts_bytes(job);
     map.axes = map.groups + aligned((size_t)job->group_count * sizeof(fo_group));
     map.sparse = map.axes + aligned((size_t)job->axis_count * sizeof(fo_axis));
-    map.uploaded = map.sparse + aligned((size_t)job->sparse_count * sizeof(fo_sparse));
+    map.scales = map.sparse + aligned((size_t)job->sparse_count * sizeof(fo_sparse));
+    map.uploaded = map.scales + aligned((size_t)job->scales_count * sizeof(fo_scales));
     map.coefficients = map.uploaded;
     map.chunk_sums = map.coefficients + tensors * FO_COEFFICIENT_BYTES;
     map.tensor_sums = map.chunk_sums + (sums ? most_chunks * sizeof(fo_sums) : 0);
@@ -157,7 +158,8 @@ void fo_make_schedule(const fo_job *job) {
     memcpy(host + map.groups, job->groups, (size_t)job->group_count * sizeof(fo_group));
     if (job->axis_count)
         memcpy(host + map.axes, job->axes, (size_t)job->axis_count * sizeof(fo_axis));
-
+    if (job->scales_count)
+        memcpy(host + map.scales, job->scales, (size_t)job->scales_count * sizeof(fo_scales));
     if (job->sparse_count)
         memcpy(host + map.sparse, job->sparse, (size_t)job->sparse_count * sizeof(fo_sparse));
 
@@ -181,11 +183,13 @@ void fo_make_schedule(const fo_job *job) {
         .groups = (const fo_group *)(device + map.groups),
         .axes = (const fo_axis *)(device + map.axes),
         .sparse = (const fo_sparse *)(device + map.sparse),
+        .scales = (const fo_scales *)(device + map.scales),
         .coefficients = device + map.coefficients,
         .chunk_sums = (fo_sums *)(device + map.chunk_sums),
         .tensor_sums = (fo_sums *)(device + map.tensor_sums),
         .tensor_count = job->tensor_count,
         .chunk_size = map.chunk_size,
+        .offloads = job->offloads,
     };
     work->has_sums = map.entry_sums > map.chunk_sums;
     work->pending = (fo_upload){device, host, job->backend->has_own_memory ? map.uploaded : 0};

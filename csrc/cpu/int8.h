@@ -1,65 +1,31 @@
-/* int8 state on a CPU: expanded to a tile of bf16 before a kernel, and compressed after it. */
+/* int8 state on a CPU: decoded and encoded in registers, two vecs at a time. */
 #pragma once
 
 #include "core/pipeline.h"
 #include "formats/int8.h"
 
-enum { BLOCKS = FO_WORDS / FO_INT8_BLOCK };
+#if !FO_DOUBLE
+/* Where one state's blocks lie, and how many elements a move takes: a constant, FO_WORDS or 8. */
+typedef struct {
+    char *codes;
+    uint8_t *scales;
+    size_t count;
+} int8_blocks;
 
-/* In these two `blocks` is a constant: BLOCKS, or 1 at the edges. */
-FO_INLINE void expand_blocks(void *data, int64_t index, char *tile, size_t blocks) {
+FO_INLINE words load_blocks(bool is_divisor, int8_blocks from) {
     word_bytes codes = {0};
     uint32_t scales = 0;
-    __builtin_prefetch(codes_at(data, index) + 2048);
-    memcpy(&codes, codes_at(data, index), blocks * FO_INT8_BLOCK);
-    memcpy(&scales, scale_at(data, index), blocks);
-    const words bf16 = code_to_bf16(words_widen(codes), words_spread(scales));
-    memcpy(tile, &bf16, blocks * FO_INT8_BLOCK * 2);
+    memcpy(&codes, from.codes, from.count);
+    memcpy(&scales, from.scales, from.count / FO_INT8_BLOCK);
+    return decode_int8(is_divisor, words_widen(codes), words_spread(scales));
 }
 
-FO_INLINE void compress_blocks(const coefficients *c, int array, void *data, int64_t place,
-                               int64_t index, const char *tile, size_t blocks) {
-    words bf16 = {0};
-    memcpy(&bf16, tile, blocks * FO_INT8_BLOCK * 2);
-    const words coarse = coarse_magnitude(c->seed, array, bf16, (uint32_t)index);
-    words scale = coarse >> 3;
-    FO_UNROLL
-    for (int distance = 1; distance < FO_INT8_BLOCK; distance *= 2)
-        scale = words_max(scale, words_swap(scale, distance));
-    const word_bytes codes = words_narrow(code_of(c->divisors >> array & 1, bf16, coarse, scale));
+FO_INLINE void store_blocks(bool is_divisor, const coefficients *c, int8_blocks to, words rounded) {
+    const words scale = words_block_max(finite_level(rounded)) >> 3;
+    const word_bytes codes =
+        words_narrow(encode_int8(is_divisor, rounded, scale << 3, c->underflow_depth));
     const uint32_t scales = words_firsts(scale);
-    memcpy(codes_at(data, place), &codes, blocks * FO_INT8_BLOCK);
-    memcpy(scale_at(data, place), &scales, blocks);
+    memcpy(to.codes, &codes, to.count);
+    memcpy(to.scales, &scales, to.count / FO_INT8_BLOCK);
 }
-
-/* `begin` starts a block. A last block that is not full has zeros for the rest, and keeps them. */
-FO_INLINE void recode_tile(const coefficients *shared, int array, void *data, int64_t begin,
-                           int64_t end, char *tile, bool expanding) {
-    const coefficients c = *shared;
-    for (int64_t index = begin; index < end;) {
-        char *part = tile + 2 * (index - begin);
-        if (index % FO_INT8_ROW == 0 && index + FO_INT8_ROW <= end) {
-            char *row = (char *)codes_at(data, index);
-            FO_UNROLL
-            for (int64_t i = 0; i < FO_INT8_ROW; i += FO_WORDS) {
-                if (expanding) expand_blocks(row, i, part + 2 * i, BLOCKS);
-                else compress_blocks(&c, array, row, i, index + i, part + 2 * i, BLOCKS);
-            }
-            index += FO_INT8_ROW;
-        } else {
-            if (expanding) expand_blocks(data, index, part, 1);
-            else compress_blocks(&c, array, data, index, index, part, 1);
-            index += FO_INT8_BLOCK;
-        }
-    }
-}
-
-static void expand_tile(const coefficients *c, int array, void *data, int64_t begin, int64_t end,
-                        char *tile) {
-    recode_tile(c, array, data, begin, end, tile, true);
-}
-
-static void compress_tile(const coefficients *c, int array, void *data, int64_t begin, int64_t end,
-                          char *tile) {
-    recode_tile(c, array, data, begin, end, tile, false);
-}
+#endif

@@ -35,7 +35,7 @@ FO_INLINE void run_chunk(const fo_plan *plan, const fo_task *task, int32_t which
         if (tiled_arrays(tensor)) {
             run_tiled_chunk((chunk_run){plan, pass, kernel, tensor, PREFETCH_BYTES}, c, begin, end);
         } else {
-            const fo_span span = span_of(tensor, begin, end);
+            const fo_span span = span_of(plan, tensor, begin, end);
             kernel(c, tensor, &span, NULL);
         }
     } else if (task->kind == FO_MEASURE) {

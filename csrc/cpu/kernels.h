@@ -6,6 +6,7 @@
 /* Consecutive elements of one tensor, dense in every array. */
 typedef struct {
     char *data[FO_ARRAYS]; /* of the first element */
+    fo_scales scales;      /* likewise */
     int64_t index;         /* of the first element in its tensor */
     int64_t count;
     int64_t prefetch_bytes;

@@ -1,7 +1,7 @@
 /* The CPU's inner loop: load a vec of each array, run the pipeline, store. */
 #pragma once
 
-#include "core/pipeline.h"
+#include "cpu/int8.h"
 #include "cpu/kernels.h"
 
 enum { PREFETCH_BYTES = 2048 };
@@ -62,10 +62,10 @@ FO_INLINE cursor start_of(const fo_span *span) {
 #endif
 }
 
-FO_INLINE cursor advanced(cursor at, int vecs) {
-    at.offset += (int64_t)vecs * FO_LANES;
+FO_INLINE cursor advanced(cursor at, int elements) {
+    at.offset += elements;
 #if !FO_DOUBLE
-    at.phase += (unsigned)vecs * FO_LANES * FO_PHASE_STEP;
+    at.phase += (unsigned)elements * FO_PHASE_STEP;
 #endif
     return at;
 }
@@ -93,7 +93,7 @@ FO_INLINE void load_as(int format, const char *data, int64_t offset, stride by,
 FO_INLINE void store_as(int format, int rule, const coefficients *c, char *data, cursor at,
                         stride by, vec (*values)[FO_ARRAYS], int array) {
     FO_UNROLL
-    for (int i = 0; i < by.vecs; i++, at = advanced(at, 1)) {
+    for (int i = 0; i < by.vecs; i++, at = advanced(at, FO_LANES)) {
         char *to = data + at.offset * format_bytes(format);
 #if !FO_DOUBLE
         if (format != FO_F32) {
@@ -107,29 +107,86 @@ FO_INLINE void store_as(int format, int rule, const coefficients *c, char *data,
     }
 }
 
-FO_INLINE void load_lanes(fo_pass pass, const coefficients *c, const uint8_t *formats,
+#if !FO_DOUBLE
+/* A turn that is no whole bundle takes one block. */
+FO_INLINE int8_blocks blocks_at(const fo_span *span, int array, int64_t offset, stride by) {
+    return (int8_blocks){span->data[array] + offset,
+                         span->scales.of_state[array - FO_STATE] + (uint64_t)offset / FO_INT8_BLOCK,
+                         by.vecs == BUNDLE ? FO_WORDS : FO_INT8_BLOCK};
+}
+
+FO_INLINE void load_int8(int rule, const fo_span *span, int64_t offset, stride by,
+                         vec (*values)[FO_ARRAYS], int array) {
+    __builtin_prefetch(span->data[array] + offset + by.prefetch_bytes);
+    FO_UNROLL
+    for (int i = 0; i < by.vecs; i += 2, offset += FO_WORDS) {
+        const words both =
+            load_blocks(rule_divides(rule, array), blocks_at(span, array, offset, by));
+        values[i][array] = words_to_vec(both, 0);
+        if (by.vecs > 1) values[i + 1][array] = words_to_vec(both, 1);
+    }
+}
+
+FO_INLINE void store_int8(int rule, const coefficients *c, const fo_span *span, cursor at,
+                          stride by, vec (*values)[FO_ARRAYS], int array) {
+    FO_UNROLL
+    for (int i = 0; i < by.vecs; i += 2, at = advanced(at, FO_WORDS)) {
+        const vec second = values[by.vecs > 1 ? i + 1 : i][array];
+        store_blocks(rule_divides(rule, array), c, blocks_at(span, array, at.offset, by),
+                     words_pair(round_for_int8(values[i][array], c->seed, at.phase),
+                                round_for_int8(second, c->seed, advanced(at, FO_LANES).phase)));
+    }
+}
+#endif
+
+/* How a tensor's arrays are stored. */
+typedef struct {
+    uint8_t of[FO_ARRAYS];
+    unsigned blocked;
+} array_formats;
+
+FO_INLINE array_formats formats_of(const fo_tensor *tensor) {
+    array_formats formats = {.blocked = FO_MASTER_OR_INT8 ? tensor->blocked : 0};
+    FO_EACH (array, FO_ARRAYS) formats.of[array] = tensor->format[array];
+    return formats;
+}
+
+FO_INLINE void load_lanes(fo_pass pass, const coefficients *c, const array_formats *formats,
                           const fo_span *span, int64_t offset, stride by,
                           vec (*values)[FO_ARRAYS]) {
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++) {
         FO_UNROLL
         for (int i = 0; i < by.vecs; i++) values[i][array] = vec_splat(0);
-        if (pass_reads(pass, c, array))
-            WITH_CONSTANT_FORMAT(format_of(formats, array), load_as, span->data[array], offset, by,
-                                 values, array);
+        if (!pass_reads(pass, c, array)) continue;
+#if FO_MASTER_OR_INT8
+        if (is_blocked(pass, formats->blocked, array)) {
+            load_int8(pass.rule, span, offset, by, values, array);
+            continue;
+        }
+#endif
+        WITH_CONSTANT_FORMAT(format_of(formats->of, array), load_as, span->data[array], offset, by,
+                             values, array);
     }
 }
 
-FO_INLINE void run_lanes(fo_pass pass, const coefficients *c, const uint8_t *formats,
+FO_INLINE void run_lanes(fo_pass pass, const coefficients *c, const array_formats *formats,
                          const fo_span *span, cursor at, stride by, vec_sums *sums) {
     vec values[BUNDLE][FO_ARRAYS];
     load_lanes(pass, c, formats, span, at.offset, by, values);
-    run_pipeline(pass, c, format_of(formats, FO_PARAM), values, by.vecs, sums);
+    run_pipeline(pass, c, format_of(formats->of, FO_PARAM), values, by.vecs, sums);
     FO_UNROLL
-    for (int array = 0; array < FO_ARRAYS; array++)
-        if (pass_writes(pass, c, array))
-            WITH_CONSTANT_FORMAT(format_of(formats, array), store_as, pass.rule, c,
-                                 span->data[array], at, by, values, array);
+    for (int array = 0; array < FO_ARRAYS; array++) {
+        if (!pass_writes(pass, c, array)) continue;
+#if FO_MASTER_OR_INT8
+        if (is_blocked(pass, formats->blocked, array)) {
+            store_int8(pass.rule, c, span, at, by, values, array);
+            continue;
+        }
+#endif
+        WITH_CONSTANT_FORMAT(format_of(formats->of, array), store_as, pass.rule, c,
+                             span->data[array], at, by, values, array);
+    }
 }
 
 /* A measuring pass takes a tile at most. */
@@ -138,9 +195,7 @@ FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tenso
     /* Local copies, which no store can alias, stay in registers. */
     const coefficients c = *shared;
     const fo_span span = *where;
-    uint8_t formats[FO_ARRAYS];
-    FO_UNROLL
-    for (int array = 0; array < FO_ARRAYS; array++) formats[array] = tensor->format[array];
+    array_formats formats = formats_of(tensor);
 
     /* The hardware follows two wide streams better on its own. */
     const bool two_streams =
@@ -150,13 +205,20 @@ FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tenso
                                                  : span.prefetch_bytes;
     vec_sums sums = vec_sums_zero();
     cursor at = start_of(&span);
-    for (; at.offset + (int64_t)BUNDLE * FO_LANES <= span.count; at = advanced(at, BUNDLE))
-        run_lanes(pass, &c, formats, &span, at, (stride){BUNDLE, FO_LANES, ahead}, &sums);
-    for (; at.offset < span.count; at = advanced(at, 1)) {
-        const int lanes =
-            span.count - at.offset < FO_LANES ? (int)(span.count - at.offset) : FO_LANES;
+    for (; at.offset + (int64_t)BUNDLE * FO_LANES <= span.count;
+         at = advanced(at, BUNDLE * FO_LANES))
+        run_lanes(pass, &c, &formats, &span, at, (stride){BUNDLE, FO_LANES, ahead}, &sums);
+    /* With int8 state the rest goes block by block, whether that is two vecs or part of one. */
+    if ((int)FO_LANES < (int)FO_INT8_BLOCK) {
+        for (; formats.blocked && at.offset < span.count; at = advanced(at, FO_INT8_BLOCK))
+            run_lanes(pass, &c, &formats, &span, at, (stride){2, FO_LANES, ahead}, &sums);
+        formats.blocked = 0;
+    }
+    const int most = formats.blocked ? (int)FO_INT8_BLOCK : (int)FO_LANES;
+    for (; at.offset < span.count; at = advanced(at, most)) {
+        const int lanes = span.count - at.offset < most ? (int)(span.count - at.offset) : most;
         vec_sums tail = sums;
-        run_lanes(pass, &c, formats, &span, at, (stride){1, lanes, ahead}, &tail);
+        run_lanes(pass, &c, &formats, &span, at, (stride){1, lanes, ahead}, &tail);
         if (pass.measuring) sums = vec_sums_select(vec_iota() < (real)lanes, tail, sums);
     }
     if (pass.measuring) sums_add(total, vec_sums_total(sums));

@@ -1,23 +1,29 @@
 /* Makes spans for the inner loop. Arrays that it cannot read as they lie pass through tiles on the
- * stack: strided ones, int8 state, and sparse gradients. */
+ * stack: strided ones, and sparse gradients. */
 #pragma once
 
 #include "core/sparse.h"
-#include "cpu/int8.h"
 #include "cpu/loop.h"
 
 FO_INLINE unsigned tiled_arrays(const fo_tensor *tensor) {
-    return tensor->strided | tensor->blocked | (tensor->sparse ? FO_BIT(FO_GRAD) : 0);
+    return tensor->strided | (tensor->sparse ? FO_BIT(FO_GRAD) : 0);
 }
 
-FO_INLINE fo_span span_of(const fo_tensor *tensor, int64_t begin, int64_t end) {
+FO_INLINE fo_span span_of(const fo_plan *plan, const fo_tensor *tensor, int64_t begin,
+                          int64_t end) {
     fo_span span = {.index = begin, .count = end - begin, .prefetch_bytes = PREFETCH_BYTES};
-    const unsigned direct = tensor->arrays & ~tiled_arrays(tensor);
+    const unsigned direct = tensor->arrays & ~tiled_arrays(tensor) & ~tensor->blocked;
     FO_UNROLL
     for (int array = 0; array < FO_ARRAYS; array++)
         if (direct & FO_BIT(array))
             span.data[array] = (char *)tensor->data[array] +
                                begin * format_bytes(format_of(tensor->format, array));
+    for (unsigned rest = FO_MASTER_OR_INT8 ? tensor->blocked : 0; rest; rest &= rest - 1) {
+        const int array = __builtin_ctz(rest);
+        span.data[array] = (char *)tensor->data[array] + begin;
+        span.scales.of_state[array - FO_STATE] =
+            plan->scales[tensor->scales].of_state[array - FO_STATE] + begin / FO_INT8_BLOCK;
+    }
     return span;
 }
 
@@ -72,14 +78,12 @@ typedef struct {
 
 FO_INLINE fo_span gathered_span(const fo_plan *plan, fo_pass pass, const coefficients *c,
                                 const fo_tensor *tensor, piece part, fo_tiles *tiles) {
-    fo_span span = span_of(tensor, part.begin, part.end);
+    fo_span span = span_of(plan, tensor, part.begin, part.end);
     for (unsigned rest = tiled_arrays(tensor); rest; rest &= rest - 1) {
         const int array = __builtin_ctz(rest);
         char *tile = span.data[array] = tiles->of[array];
         if (!pass_reads(pass, c, array)) continue;
-        if (tensor->blocked & FO_BIT(array)) {
-            expand_tile(c, array, tensor->data[array], part.begin, part.end, tile);
-        } else if (array == FO_GRAD && tensor->sparse) {
+        if (array == FO_GRAD && tensor->sparse) {
             const fo_sparse *sparse = sparse_of(plan->sparse, tensor);
             const int64_t entry =
                 part.entry < 0 ? first_entry_from(sparse, part.begin / sparse->width) : part.entry;
@@ -93,12 +97,9 @@ FO_INLINE fo_span gathered_span(const fo_plan *plan, fo_pass pass, const coeffic
 
 FO_INLINE void scatter_span(const fo_plan *plan, fo_pass pass, const coefficients *c,
                             const fo_tensor *tensor, const fo_span *span) {
-    for (unsigned rest = tensor->strided | tensor->blocked; rest; rest &= rest - 1) {
+    for (unsigned rest = tensor->strided; rest; rest &= rest - 1) {
         const int array = __builtin_ctz(rest);
-        if (!pass_writes(pass, c, array)) continue;
-        if (tensor->blocked & FO_BIT(array))
-            compress_tile(c, array, tensor->data[array], span->index, span->index + span->count,
-                          span->data[array]);
-        else fo_scatter(plan, tensor, array, span->index, span->count, span->data[array]);
+        if (pass_writes(pass, c, array))
+            fo_scatter(plan, tensor, array, span->index, span->count, span->data[array]);
     }
 }

@@ -9,15 +9,16 @@ static void square_tile(const fo_plan *plan, const coefficients *c, const fo_ten
                         int64_t begin, int64_t end, real *squares) {
     const fo_pass pass = {FO_RULE_norm, true};
     const coefficients local = *c;
+    const array_formats formats = formats_of(tensor);
     fo_tiles tiles;
     const fo_span span = gathered_span(plan, pass, c, tensor, (piece){begin, end, -1}, &tiles);
     for (int64_t offset = 0; offset < span.count; offset += FO_LANES) {
         vec values[1][FO_ARRAYS];
         if (offset + FO_LANES <= span.count)
-            load_lanes(pass, &local, tensor->format, &span, offset,
-                       (stride){1, FO_LANES, PREFETCH_BYTES}, values);
+            load_lanes(pass, &local, &formats, &span, offset, (stride){1, FO_LANES, PREFETCH_BYTES},
+                       values);
         else
-            load_lanes(pass, &local, tensor->format, &span, offset,
+            load_lanes(pass, &local, &formats, &span, offset,
                        (stride){1, (int)(span.count - offset)}, values);
         vec square;
         stage_gradients(&local, values, 1, &square);

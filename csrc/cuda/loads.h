@@ -11,6 +11,10 @@
 FO_INLINE fo_tensor local_tensor(const fo_plan *plan, int32_t which) {
     fo_tensor tensor = plan->tensors[which];
     tensor.strided &= ~factor_arrays(&tensor);
+    FO_EACH (state, FO_MAX_STATES)
+        tensor.data[FO_STATE + state + SCALES_SHIFT] =
+            FO_MASTER_OR_INT8 && tensor.blocked ? plan->scales[tensor.scales].of_state[state]
+                                                : NULL;
     return tensor;
 }
 
@@ -29,6 +33,12 @@ FO_INLINE bool loads_array(fo_pass pass, const coefficients *c, const fo_tensor 
 FO_INLINE bool rows_hold_bundles(const fo_plan *plan, const fo_tensor *tensor) {
     return FO_NO_ELEMENT_STAGES || !tensor->sparse ||
            sparse_of(plan->sparse, tensor)->width % WIDTH == 0;
+}
+
+FO_INLINE bool splits_bundles(fo_pass pass, const fo_plan *plan, const fo_tensor *tensor) {
+    return MOST_PACKETS == 2 && !pass.measuring && !rule_has(pass.rule, FO_ROW_STATE) &&
+           plan->offloads && !tensor->sparse && !tensor->blocked &&
+           !is_unaligned(tensor, FO_PARAM) && !is_unaligned(tensor, FO_GRAD);
 }
 
 typedef struct {
@@ -84,26 +94,33 @@ FO_INLINE void load_bundles(fo_pass pass, const coefficients *c, const fo_tensor
         const bundle zeros = {{{{0}}}};
         stored[array] = zeros;
         if (!loads_array(pass, c, tensor, array)) continue;
-        if (is_blocked(pass, tensor, array))
-            stored[array].packet[0] = load_block(tensor->data[array], at.index);
-        else stored[array] = load_bundle(tensor, array, array == FO_GRAD ? at.grad : at.index);
+        if (is_blocked(pass, tensor->blocked, array))
+            stored[array].packet[0] = load_block(tensor, array, at.index);
+        else
+            stored[array] =
+                load_bundle(tensor, array, array == FO_GRAD ? at.grad : at.index, at.split);
     }
 }
 
 FO_INLINE void prefetch_bundles(fo_pass pass, const coefficients *c, const fo_tensor *tensor,
                                 int64_t index) {
-    FO_EACH (array, FO_ARRAYS)
-        if (loads_array(pass, c, tensor, array))
-            prefetch(is_blocked(pass, tensor, array) ? (char *)codes_at(tensor->data[array], index)
-                                                     : address_of(tensor, array, index));
+    FO_EACH (array, FO_ARRAYS) {
+        if (!loads_array(pass, c, tensor, array)) continue;
+        const bool blocked = is_blocked(pass, tensor->blocked, array);
+        prefetch(blocked ? codes_at(tensor, array, index) : address_of(tensor, array, index));
+        if (blocked) prefetch(scale_at(tensor, array, index));
+    }
 }
 
 FO_INLINE void unpack_bundles(fo_pass pass, const fo_tensor *tensor, bundle *stored,
                               vec (*values)[FO_ARRAYS]) {
     FO_EACH (array, FO_ARRAYS) {
-        if (is_blocked(pass, tensor, array))
-            stored[array].packet[0] = expand_block(stored[array].packet[0]);
-        unpack(&stored[array], format_of(tensor->format, array), values, array);
+        const bool blocked = is_blocked(pass, tensor->blocked, array);
+#if FO_MASTER_OR_INT8
+        if (blocked)
+            stored[array].packet[0] = expand_block(pass.rule, array, stored[array].packet[0]);
+#endif
+        unpack(&stored[array], blocked ? FO_BF16 : format_of(tensor->format, array), values, array);
     }
 }
 
@@ -127,8 +144,9 @@ FO_INLINE void find_offsets(const fo_plan *plan, const fo_tensor *tensor, place 
 FO_INLINE void load_elements(fo_pass pass, const coefficients *c, const fo_tensor *tensor,
                              const int64_t *offsets, vec *values) {
     FO_EACH (array, FO_ARRAYS)
-        values[array] = loads_array(pass, c, tensor, array) && !is_blocked(pass, tensor, array)
-                            ? load_element(tensor->data[array], format_of(tensor->format, array),
-                                           offsets[array])
-                            : 0;
+        values[array] =
+            loads_array(pass, c, tensor, array) && !is_blocked(pass, tensor->blocked, array)
+                ? load_element(tensor->data[array], format_of(tensor->format, array),
+                               offsets[array])
+                : 0;
 }

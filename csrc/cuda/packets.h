@@ -10,6 +10,15 @@ enum {
     MOST_PACKETS = FO_THIS_LAYOUT == FO_LAYOUT_mixed || FO_THIS_LAYOUT == FO_LAYOUT_f16 ? 2 : 1
 };
 
+/* A bundle of fp32 may be two packets, each of which fills half of the sectors that a warp touches.
+ * Caches mend that, but the link to offloaded state has none. There a thread takes two half
+ * bundles, this far apart, and every move of a warp is one run of bytes. */
+enum { SPLIT = FO_BLOCK_THREADS * WIDTH / 2 };
+
+typedef struct __attribute__((aligned(8), may_alias)) {
+    uint32_t word[2];
+} half_packet;
+
 /* WIDTH elements of one array, as stored. Every index is a constant, so it lives in registers. */
 typedef struct {
     fo_packet packet[MOST_PACKETS];
@@ -101,28 +110,44 @@ FO_INLINE char *address_of(const fo_tensor *tensor, int array, int64_t offset) {
     return (char *)tensor->data[array] + offset * format_bytes(format_of(tensor->format, array));
 }
 
-FO_INLINE bundle load_bundle(const fo_tensor *tensor, int array, int64_t offset) {
+FO_INLINE bundle load_bundle(const fo_tensor *tensor, int array, int64_t offset, bool split) {
     const char *from = address_of(tensor, array, offset);
     bundle stored = {{{{0}}}};
+    if (split && !has_packet(tensor, array, 1)) {
+        FO_ASSUME_GLOBAL(from);
+        const half_packet low = *(const half_packet *)from,
+                          high = *(const half_packet *)(from + SPLIT * 2L);
+        const fo_packet both = {{low.word[0], low.word[1], high.word[0], high.word[1]}};
+        stored.packet[0] = both;
+        return stored;
+    }
     FO_EACH (i, MOST_PACKETS) {
         if (!has_packet(tensor, array, i)) continue;
         stored.packet[i] = __builtin_expect(is_unaligned(tensor, array), 0)
                                ? load_unaligned(from, is_odd(tensor, array))
                                : load_packet(from);
-        from += sizeof(fo_packet);
+        from += split ? SPLIT * sizeof(float) : sizeof(fo_packet);
     }
     return stored;
 }
 
-FO_INLINE void store_bundle(const fo_tensor *tensor, int array, int64_t offset,
+FO_INLINE void store_bundle(const fo_tensor *tensor, int array, int64_t offset, bool split,
                             const bundle *stored) {
     char *to = address_of(tensor, array, offset);
+    if (split && !has_packet(tensor, array, 1)) {
+        FO_ASSUME_GLOBAL(to);
+        const uint32_t *word = stored->packet[0].word;
+        const half_packet low = {{word[0], word[1]}}, high = {{word[2], word[3]}};
+        *(half_packet *)to = low;
+        *(half_packet *)(to + SPLIT * 2L) = high;
+        return;
+    }
     FO_EACH (i, MOST_PACKETS) {
         if (!has_packet(tensor, array, i)) continue;
         if (__builtin_expect(is_unaligned(tensor, array), 0))
             store_unaligned(to, stored->packet[i], is_odd(tensor, array));
         else store_packet(to, stored->packet[i]);
-        to += sizeof(fo_packet);
+        to += split ? SPLIT * sizeof(float) : sizeof(fo_packet);
     }
 }
 
@@ -158,24 +183,26 @@ FO_INLINE void unpack(const bundle *stored, int format, vec (*values)[FO_ARRAYS]
 #if !FO_DOUBLE
 /* `format` is a constant. */
 FO_INLINE fo_packet pack_halves(int format, int rule, const coefficients *c, int64_t index,
-                                vec (*values)[FO_ARRAYS], int array) {
+                                bool split, vec (*values)[FO_ARRAYS], int array) {
     fo_packet halves = {{0}};
     if (rounds_to_nearest(rule, c, array)) {
         FO_EACH (pair, WIDTH / 2)
             halves.word[pair] =
                 nearest_pair(format, values[pair * 2L][array], values[pair * 2 + 1][array]);
     } else {
+        const vec_bits phases[] = {noise_phase(index),
+                                   noise_phase(index + (split ? SPLIT : WIDTH / 2))};
         FO_EACH (lane, WIDTH)
             halves.word[lane / 2] |=
                 (uint32_t)encode_array(rule, c, array, format, values[lane][array],
-                                       noise_phase(index) + noise_phase(lane))
+                                       phases[lane / (WIDTH / 2)] + noise_phase(lane % (WIDTH / 2)))
                 << lane % 2 * 16;
     }
     return halves;
 }
 #endif
 
-FO_INLINE bundle pack(int format, int rule, const coefficients *c, int64_t index,
+FO_INLINE bundle pack(int format, int rule, const coefficients *c, int64_t index, bool split,
                       vec (*values)[FO_ARRAYS], int array) {
     bundle stored = {{{{0}}}};
     if (format_bytes(format) == sizeof(vec)) {
@@ -185,8 +212,9 @@ FO_INLINE bundle pack(int format, int rule, const coefficients *c, int64_t index
         return stored;
     }
 #if !FO_DOUBLE
-    stored.packet[0] = format == FO_BF16 ? pack_halves(FO_BF16, rule, c, index, values, array)
-                                         : pack_halves(FO_F16, rule, c, index, values, array);
+    stored.packet[0] = format == FO_BF16
+                           ? pack_halves(FO_BF16, rule, c, index, split, values, array)
+                           : pack_halves(FO_F16, rule, c, index, split, values, array);
 #endif
     return stored;
 }

@@ -62,7 +62,7 @@ static fo_error mirror(const fo_runtime *runtime, const fo_mirror *work) {
 const fo_backend fo_cuda_backend = {.chunk_size = chunk_size,
                                     .has_own_memory = true,
                                     .sums_entries_first = true,
-                                    .decodes_in_kernel = true,
+                                    .loads_factors = true,
                                     .run = run,
                                     .mirror = mirror,
                                     .strip_rows = FO_STRIP_ROWS,

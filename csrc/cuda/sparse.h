@@ -49,6 +49,7 @@ typedef struct {
     int64_t index; /* in the tensor */
     int64_t grad;  /* in the gradient, unless that is strided */
     int64_t entry; /* of a sparse gradient: no later element has an earlier one */
+    bool split;    /* the second half of a bundle lies SPLIT elements after the first */
 } place;
 
 /* Moves `at` to a position in the tensor's chunks, and drops from `c` what the row there does not

@@ -19,11 +19,16 @@ FO_INLINE void run_bundles(fo_pass pass, const coefficients *c, const fo_plan *p
     run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), values, WIDTH, sums);
     FO_EACH (array, FO_ARRAYS) {
         if (!pass_writes(pass, c, array)) continue;
+#if FO_MASTER_OR_INT8
+        if (is_blocked(pass, tensor->blocked, array)) {
+            store_block(pass.rule, c, tensor, array, at.index,
+                        round_block(c, at.index, values, array));
+            continue;
+        }
+#endif
         const bundle packed =
-            pack(format_of(tensor->format, array), pass.rule, c, at.index, values, array);
-        if (is_blocked(pass, tensor, array))
-            store_block(c, array, tensor->data[array], at.index, packed.packet[0]);
-        else store_bundle(tensor, array, at.index, &packed);
+            pack(format_of(tensor->format, array), pass.rule, c, at.index, at.split, values, array);
+        store_bundle(tensor, array, at.index, at.split, &packed);
     }
 }
 
@@ -35,7 +40,8 @@ FO_INLINE fo_packet shifted_in(fo_packet x, uint32_t half) {
     return shifted;
 }
 
-/* `blocks` holds, as bf16, the blocks of int8 state that the element is in, with its turn first. */
+/* `blocks` holds the upper halves of the blocks of int8 state that the element is in, its own
+ * first. */
 FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *plan,
                            const fo_tensor *tensor, place at, fo_packet *blocks, vec_sums *sums) {
     int64_t offsets[FO_ARRAYS];
@@ -46,18 +52,17 @@ FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *p
         const factors found = load_factors(pass, plan, tensor, at.index, 1);
         place_factors(pass, &found, &values, 1);
     }
-#if !FO_DOUBLE
+#if FO_MASTER_OR_INT8
     FO_EACH (array, FO_ARRAYS)
-        if (is_blocked(pass, tensor, array))
+        if (is_blocked(pass, tensor->blocked, array))
             values[array] = vec_from_bf16((vec_halves)blocks[array].word[0]);
 #endif
     run_pipeline(pass, c, format_of(tensor->format, FO_PARAM), &values, 1, sums);
     FO_EACH (array, FO_ARRAYS) {
-#if !FO_DOUBLE
-        if (is_blocked(pass, tensor, array)) {
-            blocks[array] =
-                shifted_in(blocks[array], encode_array(pass.rule, c, array, FO_BF16, values[array],
-                                                       noise_phase(at.index)));
+#if FO_MASTER_OR_INT8
+        if (is_blocked(pass, tensor->blocked, array)) {
+            const vec_bits rounded = round_for_int8(values[array], c->seed, noise_phase(at.index));
+            blocks[array] = shifted_in(blocks[array], rounded >> 16);
             continue;
         }
 #endif
@@ -69,23 +74,24 @@ FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *p
 }
 
 /* One at a time: for tails, and for tensors that cannot move in bundles. The elements lie in one
- * row of a sparse gradient, and in one block of int8 state. */
+ * row of a sparse gradient. With int8 state they are one block. */
 FO_INLINE void run_elements(fo_pass pass, const coefficients *c, const fo_plan *plan,
                             const fo_tensor *tensor, place at, int count, vec_sums *sums) {
-    const int64_t first = at.index;
     fo_packet blocks[FO_ARRAYS] = {{{0}}};
+#if FO_MASTER_OR_INT8
+    const int64_t first = at.index;
     FO_EACH (array, FO_ARRAYS)
-        if (is_blocked(pass, tensor, array) && pass_reads(pass, c, array))
-            blocks[array] = expand_block(load_block(tensor->data[array], first));
+        if (is_blocked(pass, tensor->blocked, array) && pass_reads(pass, c, array))
+            blocks[array] = expand_block(pass.rule, array, load_block(tensor, array, first));
+#endif
     FO_NO_UNROLL
     for (int i = 0; i < count; i++, at.index++, at.grad++)
         run_element(pass, c, plan, tensor, at, blocks, sums);
-    FO_EACH (array, FO_ARRAYS) {
-        if (!is_blocked(pass, tensor, array) || !pass_writes(pass, c, array)) continue;
-        FO_NO_UNROLL
-        for (int i = count; i < FO_INT8_BLOCK; i++) blocks[array] = shifted_in(blocks[array], 0);
-        store_block(c, array, tensor->data[array], first, blocks[array]);
-    }
+#if FO_MASTER_OR_INT8
+    FO_EACH (array, FO_ARRAYS)
+        if (is_blocked(pass, tensor->blocked, array) && pass_writes(pass, c, array))
+            store_block(pass.rule, c, tensor, array, first, blocks[array]);
+#endif
 }
 
 /* FO_MEASURE and FO_UPDATE: a block takes a chunk. Returns this thread's share of its sums. */
@@ -102,6 +108,8 @@ FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segme
         tensor.size - begin < plan->chunk_size ? (int32_t)(tensor.size - begin) : plan->chunk_size;
     const bool bundles = rows_hold_bundles(plan, &tensor);
     const int32_t packed = bundles && lies_in_packets(pass, &tensor) ? count / WIDTH * WIDTH : 0;
+    const int32_t split =
+        splits_bundles(pass, plan, &tensor) ? packed / (2 * SPLIT) * (2 * SPLIT) : 0;
     vec_sums sums = vec_sums_zero();
     place at = {0};
     FO_NO_UNROLL
@@ -109,7 +117,8 @@ FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segme
         coefficients c = shared;
         const int32_t next = i + FO_BLOCK_THREADS * WIDTH;
         const bool looks_ahead = next < packed && !tensor.sparse;
-        if (locate(pass, &c, plan, &tensor, begin + i, &at))
+        at.split = MOST_PACKETS == 2 && i < split;
+        if (locate(pass, &c, plan, &tensor, begin + i - (at.split ? thread * WIDTH / 2 : 0), &at))
             run_bundles(pass, &c, plan, &tensor, at, looks_ahead ? begin + next : -1, &sums);
     }
     /* Sums take the same elements on the same threads whether they come in packets or not. */

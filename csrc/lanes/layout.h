@@ -5,7 +5,7 @@
 #define FO_LAYOUT_f32 0      /* all arrays fp32 */
 #define FO_LAYOUT_bf16 1     /* all arrays bf16 */
 #define FO_LAYOUT_f16 2      /* parameter and gradient fp16, state fp32 */
-#define FO_LAYOUT_bf16plus 3 /* as bf16, with master bits or, on CUDA, int8 state */
+#define FO_LAYOUT_bf16plus 3 /* as bf16, with master bits or int8 state */
 #define FO_LAYOUT_mixed 4    /* anything else that is computed in fp32 */
 #define FO_LAYOUT_f64 5
 #define FO_LAYOUT_COUNT 6

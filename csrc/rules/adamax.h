@@ -5,7 +5,9 @@
 
 FO_OPTIONS(adamax, beta1, beta2, eps, eps_outside_max);
 FO_STATES(adamax, exp_avg, exp_inf);
-FO_RULE(adamax, FO_DIVISOR(adamax, exp_inf));
+FO_RULE(adamax, FO_DIVISOR(adamax, exp_inf),
+        /* Its divisor is no square, so in int8 it would reach far below the smallest momentum. */
+        FO_ABOUT(adamax, exp_avg).least_precision = FO_16_BITS);
 
 typedef struct {
     fo_decay first;

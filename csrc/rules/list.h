@@ -20,7 +20,8 @@
     X(ftrl) \
     X(sparse_adam) \
     X(scale) \
-    X(recode)
+    X(recode) \
+    X(recode_divisor)
 
 #define FO_MEASURING_RULES(X) \
     X(lamb) \

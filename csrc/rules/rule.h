@@ -79,28 +79,30 @@ FO_INLINE vec decayed_square(fo_decay decay, vec average, vec sample) {
 }
 
 /* Besides its struct, each of these leaves its names as strings, for the descriptor. */
-#define FO_OPTIONS(rule, ...)                  \
-    FO_NAMES(rule##_option_names, __VA_ARGS__) \
-    typedef struct {                           \
-        double __VA_ARGS__;                    \
+#define FO_OPTIONS(rule, ...)                      \
+    FO_NAMES(rule##_option_names, "", __VA_ARGS__) \
+    typedef struct {                               \
+        double __VA_ARGS__;                        \
     } rule##_options
 
-#define FO_STATES(rule, ...)                  \
-    FO_NAMES(rule##_state_names, __VA_ARGS__) \
-    typedef struct {                          \
-        vec __VA_ARGS__;                      \
-    } rule##_state;                           \
+#define FO_STATES(rule, ...)                             \
+    FO_NAMES(rule##_state_names, "", __VA_ARGS__)        \
+    FO_NAMES(rule##_scale_names, "_scales", __VA_ARGS__) \
+    typedef struct {                                     \
+        vec __VA_ARGS__;                                 \
+    } rule##_state;                                      \
     enum { rule##_state_count = sizeof(rule##_state) / sizeof(vec) }
 
-#define FO_NO_STATES(rule)         \
-    FO_NAMES(rule##_state_names, ) \
-    typedef struct {               \
-        vec unused;                \
-    } rule##_state;                \
+#define FO_NO_STATES(rule)             \
+    FO_NAMES(rule##_state_names, "", ) \
+    FO_NAMES(rule##_scale_names, "", ) \
+    typedef struct {                   \
+        vec unused;                    \
+    } rule##_state;                    \
     enum { rule##_state_count = 0 }
 
 /* For FO_RULE: an option's number, a state's operand, the trait that the update divides by a state
- * (which then never rounds to zero), and a state's fo_state_traits. */
+ * (which must not be negative, and never rounds to zero), and a state's fo_state_traits. */
 #define FO_OPTION(rule, name) (FO_COMMON_OPTIONS + offsetof(rule##_options, name) / sizeof(double))
 #define FO_OPERAND(rule, state) (FO_STATE + offsetof(rule##_state, state) / sizeof(vec))
 #define FO_DIVISOR(rule, state) FO_BIT(FO_DIVISORS_SHIFT + FO_OPERAND(rule, state))
@@ -119,14 +121,16 @@ FO_INLINE vec decayed_square(fo_decay decay, vec average, vec sample) {
                       (int)rule##_kind == (int)FO_MEASURING,                                    \
                   #rule " belongs in FO_MEASURING_RULES")
 #ifdef FO_DEFINE_DESCRIPTORS
-#define FO_QUOTED(a, b, c, d, e, f, g, h, i, j, k, ...) #a, #b, #c, #d, #e, #f, #g, #h, #i, #j, #k
-#define FO_NAMES(array, ...) \
-    static const char *const array[] = {FO_QUOTED(__VA_ARGS__, , , , , , , , , , , )};
+#define FO_QUOTED(end, a, b, c, d, e, f, g, h, i, j, k, ...) \
+    #a end, #b end, #c end, #d end, #e end, #f end, #g end, #h end, #i end, #j end, #k end
+#define FO_NAMES(array, end, ...) \
+    static const char *const array[] = {FO_QUOTED(end, __VA_ARGS__, , , , , , , , , , , )};
 #define FO_RULE(rule, bits, ...)                                        \
     FO_TRAITS(rule, bits);                                              \
     static const fo_rule rule##_rule = {.name = #rule,                  \
                                         .options = rule##_option_names, \
                                         .states = rule##_state_names,   \
+                                        .scales = rule##_scale_names,   \
                                         .kind = rule##_kind,            \
                                         .traits = (bits),               \
                                         __VA_ARGS__}

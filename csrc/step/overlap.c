@@ -40,12 +40,11 @@ static int64_t axis_bytes(const extent *x, int i) {
  */
 static int64_t reach(const extent *x, int64_t period) {
     const fo_tensor *tensor = tensor_of(x);
+    if (x->place >= FO_SCALES) return tensor->size / FO_INT8_BLOCK;
     int64_t bytes = format_bytes(tensor->format[x->place]);
     if (x->place >= FO_ARRAYS) return bytes;
     if (is_line(tensor, x->place))
         return bytes * tensor->size / axis_size(x, x->place - FO_STORED_ROWS);
-    if (tensor->blocked & FO_BIT(x->place))
-        return (tensor->size + FO_INT8_ROW - 1) / FO_INT8_ROW * FO_INT8_ROW_BYTES;
     if (!axis_count(x)) return bytes * tensor->size;
     for (int i = 0; i < axis_count(x); i++)
         if (period == 0 || axis_bytes(x, i) % period != 0)
@@ -70,8 +69,15 @@ static extent_list extents_of(const fo_work *step, bool only_read) {
     for (const fo_table *table = step->tables; table; table = table->next) {
         for (int32_t i = 0; i < table->tensors.count; i++) {
             const fo_tensor *tensor = &table->tensors.items[i];
-            EACH_BIT (place, (FO_BIT(FO_OPERANDS) - 1) & (only_read ? ~table->written : ~0U)) {
-                if (!tensor->data[place] || (place < FO_ARRAYS && tensor->size == 0)) continue;
+            const unsigned places = (FO_BIT(FO_OPERANDS) - 1) | tensor->blocked
+                                                                    << (FO_SCALES - FO_STATE);
+            EACH_BIT (place, places & (only_read ? ~table->written : ~0U)) {
+                const void *data =
+                    place < FO_SCALES
+                        ? tensor->data[place]
+                        : table->scales.items[tensor->scales].of_state[place - FO_SCALES];
+                if (!data || (tensor->size == 0 && (place < FO_ARRAYS || place >= FO_SCALES)))
+                    continue;
                 if (place == FO_GRAD && (tensor->sparse || is_own_gradient(table, tensor)))
                     continue;
                 extent *x = APPEND(step, all);
@@ -79,7 +85,7 @@ static extent_list extents_of(const fo_work *step, bool only_read) {
                               .tensor = i,
                               .place = (uint8_t)place,
                               .written = table->written & FO_BIT(place)};
-                x->low = x->begin = (uintptr_t)tensor->data[place];
+                x->low = x->begin = (uintptr_t)data;
                 x->high = x->end = x->begin + (uintptr_t)reach(x, 0);
             }
         }

@@ -39,7 +39,7 @@ typedef struct fo_table {
     struct fo_table *next, *next_open;
     const fo_device *device;
     int32_t rule, split;
-    bool counted;
+    bool counted, offloads;
     fo_batch batch;     /* for FO_EXTERNAL_DIRECTION */
     unsigned written;   /* a bit for each operand that the step may write */
     int32_t last_group; /* of the description: the one that `groups` ends with */
@@ -48,6 +48,7 @@ typedef struct fo_table {
     LIST(fo_group) groups;   /* only those that its tensors use */
     LIST(fo_axis) axes;
     LIST(fo_sparse) sparse;
+    LIST(fo_scales) scales;
     LIST(void *) moments; /* in a batch, each tensor's state for each row */
     fo_job job;
 } fo_table;

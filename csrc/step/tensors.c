@@ -17,7 +17,7 @@ typedef struct {
            fo_operand_text((at)->step, (at)->table->rule, (int)(operand)), ##__VA_ARGS__)
 
 static const char *dtype_text(const entering *at, const fo_view *view) {
-#define X(id, name, bytes, epsilon, block, expanded) [id] = (name),
+#define X(id, name, bytes, epsilon, block) [id] = (name),
     static const char *const names[] = {FO_FORMATS(X)};
 #undef X
     return fo_text(at->step, "%s%s", view->is_complex ? "complex " : "", names[view->format]);
@@ -63,6 +63,7 @@ static inline void enter(const entering *at, int operand, int place) {
     range_hashes *hashes = &at->step->hashes;
     at->tensor->data[place] = view->data;
     at->tensor->format[place] = view->format;
+    at->table->offloads |= view->is_offloaded;
     hash_range(at->table->written & FO_BIT(operand) ? &hashes->written : &hashes->read, view->data,
                (view->count * 2 + view->is_complex) * 8 + view->format);
 }
@@ -72,12 +73,27 @@ static void add_blocked(entering *at, int operand, const fo_rule *rule) {
     if ((rule->traits & FO_ROW_STATE) || rule->kind == FO_EXTERNAL_DIRECTION ||
         at->param->view[FO_PARAM].format == FO_F64)
         FAIL(at, operand, "is int8, which needs an elementwise rule and at most float32 weights");
-    const int64_t shape[] = {(at->tensor->size + FO_INT8_ROW - 1) / FO_INT8_ROW, FO_INT8_ROW_BYTES};
-    if (view->dims != 2 || !equal(view->sizes, shape, 2) || view->order != FO_ROW_MAJOR ||
-        (uintptr_t)view->data % 16 != 0)
-        FAIL(at, operand,
-             "is int8 with shape %s, but must be contiguous, aligned to 16 bytes and of shape %s",
-             fo_shape_text(at->step, view->sizes, view->dims), fo_shape_text(at->step, shape, 2));
+    const int which = FO_SCALES + operand - FO_STATE;
+    const fo_view *param = &at->param->view[FO_PARAM], *scales = &at->param->view[which];
+    check_shape(at, operand, param->sizes, param->dims);
+    if (param->is_complex || param->count % FO_INT8_BLOCK != 0)
+        FAIL(at, operand, "is int8, which needs real weights in whole blocks of 8");
+    if (scales->count != param->count / FO_INT8_BLOCK)
+        FAIL(at, which, "has shape %s, but must have one element for each 8 of the parameter's %s",
+             fo_shape_text(at->step, scales->sizes, scales->dims),
+             fo_shape_text(at->step, param->sizes, param->dims));
+    if (view->order != FO_ROW_MAJOR)
+        SERVICE(at->step, make_dense, operand, &at->param->view[operand]);
+    if (scales->order != FO_ROW_MAJOR)
+        SERVICE(at->step, make_dense, which, &at->param->view[which]);
+    if ((uintptr_t)view->data % FO_INT8_BLOCK != 0)
+        FAIL(at, operand, "is int8, and must start at a multiple of 8 bytes; clone it");
+    if (!at->tensor->blocked) {
+        at->tensor->scales = at->table->scales.count;
+        *APPEND(at->step, at->table->scales) = (fo_scales){0};
+    }
+    at->table->scales.items[at->tensor->scales].of_state[operand - FO_STATE] = scales->data;
+    hash_range(&at->step->hashes.written, scales->data, scales->count);
     at->tensor->blocked |= FO_BIT(operand);
     at->plain &= ~FO_BIT(operand);
     enter(at, operand, operand);

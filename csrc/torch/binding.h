@@ -28,7 +28,7 @@ struct Binding {
     int rule;
     std::vector<Source> options, settings;
     py::object lists; // None, or a function from a group to its lists
-    std::array<py::object, FO_OPERANDS> keys;
+    std::array<py::object, FO_VIEWS> keys;
 };
 
 // Steps holder.param_groups, each by its binding, or all by one. fused_optim._rule.step_groups says

@@ -12,6 +12,19 @@ namespace fused_optim {
 
 constexpr unsigned bit(int operand) { return 1U << operand; }
 
+constexpr bool is_counter(int operand) { return operand >= FO_ARRAYS && operand < FO_SCALES; }
+
+// The operand that holds the scales of this one, or 0 if it has none.
+inline int scales_of(int operand, const at::Tensor &tensor) {
+    const bool has = tensor.dtype() == at::kChar && operand >= FO_STATE && operand < FO_ACCUMULATOR;
+    return has ? FO_SCALES + operand - FO_STATE : 0;
+}
+
+// Whether it is in the host's memory, and a GPU can step it there.
+inline bool is_offloaded(const at::Tensor &tensor) {
+    return tensor.defined() && tensor.is_cpu() && (tensor.numel() == 0 || tensor.is_pinned());
+}
+
 // The other ranks, for a step on shards. Parameters are known by their position in the call, and
 // every rank must make the same calls.
 class Ranks {
@@ -70,7 +83,7 @@ class Call {
     std::array<double, FO_STAGE_COUNT> stages;
     c10::SmallVector<fo_step_group, 2> groups;
     std::vector<Param> params;
-    std::vector<at::Tensor> tensors; // borrowed: each parameter's operands in turn
+    std::vector<at::Tensor> tensors; // borrowed: all operands in turn, each followed by its scales
     std::optional<at::Tensor> grad_scale, found_inf, grad_norm;
     const Ranks *ranks = nullptr;
     bool only_accumulates = false;

@@ -42,7 +42,7 @@ Binding::Binding(const std::string &name, const py::dict &sources, py::object li
     for (int i = 0; const char *option = fo_option_name(fo_rules[rule], i); i++)
         options.emplace_back(sources[option]);
     for (const fo_setting &setting : fo_settings) settings.emplace_back(sources[setting.name]);
-    for (int operand = 0; operand < FO_OPERANDS; operand++)
+    for (int operand = 0; operand < FO_VIEWS; operand++)
         if (const char *key = fo_operand_key(fo_rules[rule], operand))
             keys[operand] = interned(key);
 }

@@ -80,25 +80,32 @@ void read_tensors(Call &call, at::TensorList params, at::TensorList grads, at::T
         wanted_grads += (param.operands & bit(FO_GRAD)) != 0;
         wanted_states += keys.empty() ? std::popcount(param.operands & states) : keys.size();
     }
+    const size_t codes =
+        keys.empty() ? std::ranges::count(state, at::kChar, &at::Tensor::scalar_type) : 0;
+    wanted_states += codes;
     TORCH_CHECK(grads.size() == wanted_grads, "fused_optim: grads has ", grads.size(),
                 " entries, but the ", params.size(), " entries of params need ", wanted_grads);
     TORCH_CHECK(state.size() == wanted_states, "fused_optim: state has ", state.size(),
-                " entries, but the ", params.size(), " entries of params need ", wanted_states);
+                " entries, but the ", params.size(), " entries of params need ", wanted_states,
+                codes ? ". Each int8 state is followed by its scales. One of storage format 1 has "
+                        "none: convert it with an optimizer's load_state_dict."
+                      : "");
     const fo_rule *rule = fo_rules[call.groups[0].rule];
-    std::array<const at::Tensor *, FO_OPERANDS> columns{};
+    std::array<const at::Tensor *, FO_VIEWS> columns{};
     for (size_t i = 0; i < keys.size(); i++)
-        columns[named(keys[i], rule, FO_OPERANDS, fo_operand_key)] =
-            state.data() + i * params.size();
+        columns[named(keys[i], rule, FO_VIEWS, fo_operand_key)] = state.data() + i * params.size();
     call.tensors.reserve(params.size() + grads.size() + state.size());
     const at::Tensor *grad = grads.data(), *next = state.data();
     for (size_t i = 0; i < params.size(); i++) {
         call.borrow(params[i]);
         if (call.params[i].operands & bit(FO_GRAD)) call.borrow(*grad++);
         for (unsigned rest = call.params[i].operands & states; rest; rest &= rest - 1) {
-            const int operand = std::countr_zero(rest);
-            TORCH_CHECK(keys.empty() || columns[operand], "fused_optim: state_keys lacks '",
-                        fo_operand_key(rule, operand), "'");
-            call.borrow(keys.empty() ? *next++ : columns[operand][i]);
+            for (int operand = std::countr_zero(rest); operand;
+                 operand = scales_of(operand, call.tensors.back())) {
+                TORCH_CHECK(keys.empty() || columns[operand], "fused_optim: state_keys lacks '",
+                            fo_operand_key(rule, operand), "'");
+                call.borrow(keys.empty() ? *next++ : columns[operand][i]);
+            }
         }
     }
 }

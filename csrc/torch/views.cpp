@@ -2,8 +2,10 @@
 
 #include <bit>
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 namespace fused_optim {
 namespace {
@@ -12,6 +14,7 @@ constexpr int NO_FORMAT = -1;
 
 // Complex numbers are pairs of reals. The extra bits of master weights may come as int16.
 int format_of(at::ScalarType type, int operand) {
+    if (operand >= FO_SCALES) return type == at::kByte ? FO_INT8 : NO_FORMAT;
     switch (type) {
     case at::kFloat:
     case at::kComplexFloat: return FO_F32;
@@ -79,16 +82,27 @@ const at::Tensor &Views::take() {
     return *next_++;
 }
 
+// A GPU steps arrays of state in pinned memory, which must then outlast the stream's work.
+void Views::reach_across(const at::Tensor &tensor, int operand) const {
+    const c10::Device device = current_[FO_PARAM]->device();
+    if (!device.is_cuda() || operand < FO_STATE || is_counter(operand) || !is_offloaded(tensor))
+        fail(operand, "is on ", tensor.device(), ", but the parameter is on ", device);
+    const at::DataPtr &memory = tensor.storage().data_ptr();
+    at::getHostAllocator(at::kCUDA)->record_event(
+        memory.get(), memory.get_context(),
+        c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device));
+}
+
 inline void Views::show(const at::Tensor &tensor, int operand, bool written, fo_view &view) {
     alignas(16) static char nothing;
     c10::TensorImpl *impl = tensor.unsafeGetTensorImpl();
     const int format = format_of(tensor.scalar_type(), operand);
     if (format == NO_FORMAT)
         fail(operand, "has dtype ", tensor.dtype(),
-             ", but must be float32, float64, bfloat16, float16 or complex");
-    if (tensor.device() != current_[FO_PARAM]->device())
-        fail(operand, "is on ", tensor.device(), ", but the parameter is on ",
-             current_[FO_PARAM]->device());
+             operand >= FO_SCALES ? ", but must be uint8"
+                                  : ", but must be float32, float64, bfloat16, float16 or complex");
+    const bool is_elsewhere = tensor.device() != current_[FO_PARAM]->device();
+    if (is_elsewhere) reach_across(tensor, operand);
     if (written && !impl->version_counter().enabled() && !c10::InferenceMode::is_enabled())
         fail(operand, "was made in inference mode, and cannot be updated outside it");
     if (written) changed_.push_back(impl);
@@ -101,6 +115,7 @@ inline void Views::show(const at::Tensor &tensor, int operand, bool written, fo_
             .order = tensor.is_contiguous()                  ? FO_ROW_MAJOR
                      : tensor.is_non_overlapping_and_dense() ? FO_PERMUTED
                                                              : FO_WITH_GAPS,
+            .is_offloaded = is_elsewhere,
             .is_complex = tensor.is_complex()};
     if (view.count == 0) return;
     const c10::Storage &storage = impl->unsafe_storage();
@@ -162,6 +177,8 @@ void Views::show_unusual(const at::Tensor &tensor, int operand, fo_param &param)
             (operand != FO_GRAD || tensor.dtype() == current_[FO_PARAM]->dtype()))
             show(tensor, operand, written & bit(operand), param.view[operand]);
         else show_unusual(tensor, operand, param);
+        if (const int scales = scales_of(operand, tensor))
+            show_unusual(*(current_[scales] = &take()), scales, param);
     }
     const int64_t *whole = call_.params[position].whole_sizes;
     param.whole_sizes = whole ? whole : param.view[FO_PARAM].sizes;

@@ -23,6 +23,7 @@ class Views {
     const at::Tensor &take();
     void show(const at::Tensor &tensor, int operand, bool written, fo_view &view);
     [[gnu::noinline]] void show_unusual(const at::Tensor &tensor, int operand, fo_param &param);
+    [[gnu::noinline]] void reach_across(const at::Tensor &tensor, int operand) const;
     const at::Tensor &stand_in(const at::Tensor &tensor, at::Tensor plain, bool written);
     template <typename... Parts>
     [[noreturn, gnu::noinline, gnu::cold]] void fail(int operand, const Parts &...parts) const;
@@ -35,7 +36,7 @@ class Views {
     const at::Tensor *next_;
     int32_t position_ = 0;
     unsigned written_ = 0;
-    std::array<const at::Tensor *, FO_OPERANDS> current_{};
+    std::array<const at::Tensor *, FO_VIEWS> current_{};
     fo_entries entries_{};
     std::vector<c10::TensorImpl *> changed_;
     std::list<StandIn> stand_ins_;

@@ -15,9 +15,9 @@ constexpr int64_t LONG_WORK = 1 << 19;
 
 struct Names {
     py::object param_groups = interned("param_groups"), params = interned("params"),
-               differentiable = interned("differentiable"), grad_scale = interned("grad_scale"),
-               found_inf = interned("found_inf"), grad_norm = interned("_grad_norm"),
-               norm_group = interned("_norm_group"),
+               differentiable = interned("differentiable"), offload = interned("offload"),
+               grad_scale = interned("grad_scale"), found_inf = interned("found_inf"),
+               grad_norm = interned("_grad_norm"), norm_group = interned("_norm_group"),
                only_accumulates = interned("_only_accumulates"), local = interned("_local_tensor"),
                spec = interned("_spec"), placements = interned("placements");
 };
@@ -40,8 +40,9 @@ bool has_kernels(const at::Tensor &param) {
 bool is_usable(py::handle value, int operand, const at::Tensor &param) {
     if (!value || !THPVariable_Check(value.ptr())) return false;
     const at::Tensor &tensor = unpack(value);
-    return operand < FO_ARRAYS || (tensor.device() == param.device() &&
-                                   (tensor.dtype() == at::kFloat || tensor.dtype() == at::kDouble));
+    return !is_counter(operand) ||
+           (tensor.device() == param.device() &&
+            (tensor.dtype() == at::kFloat || tensor.dtype() == at::kDouble));
 }
 
 // Made and destroyed with the interpreter held.
@@ -157,7 +158,7 @@ class Walk {
     struct Group {
         py::object dict, params, owner;
         const Binding *binding;
-        bool differentiable;
+        bool differentiable, offload;
     };
 
     const Group &read_group(const py::object &dict, const py::object &owner) {
@@ -191,10 +192,12 @@ class Walk {
                 group.lists[i] = {kept.data(), static_cast<int32_t>(kept.size())};
             }
         }
-        const py::handle differentiable = lookup(dict, names().differentiable);
-        return groups_.emplace_back(
-            Group{dict, as_list(dict[names().params]), owner, binding,
-                  differentiable && PyObject_IsTrue(differentiable.ptr()) == 1});
+        const auto has = [&](py::handle key) {
+            const py::handle value = lookup(dict, key);
+            return value && PyObject_IsTrue(value.ptr()) == 1;
+        };
+        return groups_.emplace_back(Group{dict, as_list(dict[names().params]), owner, binding,
+                                          has(names().differentiable), has(names().offload)});
     }
 
     // -1 if it takes no part in the step.
@@ -258,13 +261,24 @@ class Walk {
                          "fused_optim: ", name_of(objects_.size() - 1),
                          ": its state must be a dict");
         std::vector<py::object> lacking;
-        for (; operands; operands &= operands - 1) {
+        while (operands) {
             const int operand = std::countr_zero(operands);
-            const py::handle value =
-                state ? lookup(state, group.binding->keys[operand]) : py::handle();
-            if (!is_usable(value, operand, param)) lacking.push_back(group.binding->keys[operand]);
-            else if (distributed) add_local(own(value), object, false);
-            else call_.borrow(unpack(owners_.emplace_back(own(value))));
+            operands &= operands - 1;
+            for (int next = operand; next;) {
+                const py::object &key = group.binding->keys[next];
+                const py::handle value = state ? lookup(state, key) : py::handle();
+                if (!is_usable(value, next, param)) {
+                    lacking.push_back(key);
+                    break;
+                }
+                if (distributed) add_local(own(value), object, false);
+                else call_.borrow(unpack(owners_.emplace_back(own(value))));
+                const at::Tensor &tensor = call_.tensors.back();
+                if (param.is_cuda() && !is_counter(next) && tensor.numel() != 0 &&
+                    is_offloaded(tensor) != group.offload)
+                    lacking.push_back(key);
+                next = scales_of(next, tensor);
+            }
         }
         if (!lacking.empty()) missing_.emplace_back(group.dict, own(object), std::move(lacking));
     }

@@ -40,6 +40,12 @@ typedef struct {
 typedef enum { FO_VECTOR, FO_UNIT_MATRICES, FO_MATRICES } fo_form;
 enum { FO_STORED_ROWS = FO_ACCUMULATOR - 2, FO_STORED_COLUMNS };
 
+/* For each FO_INT8 state of a tensor, a byte for each 8 elements. The tensor's size is a multiple
+ * of that, and its codes are dense and aligned to 8 bytes. */
+typedef struct {
+    uint8_t *of_state[FO_MAX_STATES];
+} fo_scales;
+
 /* One parameter. Operands that it lacks are NULL; single numbers are FO_F32 or FO_F64. */
 typedef struct {
     void *data[FO_OPERANDS];
@@ -47,9 +53,10 @@ typedef struct {
     int32_t group;
     int32_t first_axis; /* its axes in the job's list, innermost first */
     int32_t sparse;     /* 1 + its place in the job's list, or 0 */
+    int32_t scales;     /* its place in the job's list, if any state is `blocked` */
     uint16_t arrays;    /* a bit for each array that it has; of those, */
     uint16_t strided;   /* the ones that must be addressed through the axes, */
-    uint16_t blocked;   /* and the ones whose format codes several elements together */
+    uint8_t blocked;    /* and the states that are FO_INT8 */
     uint8_t axis_count;
     uint8_t form; /* fo_form */
     uint8_t format[FO_OPERANDS];
@@ -97,11 +104,13 @@ typedef struct {
     const fo_backend *backend;
     fo_runtime runtime;
     int32_t rule; /* index in fo_rules */
-    int32_t tensor_count, group_count, axis_count, sparse_count;
+    int32_t tensor_count, group_count, axis_count, sparse_count, scales_count;
+    bool offloads; /* a hint for a GPU: some arrays are in the host's memory */
     const fo_tensor *tensors;
     const fo_group *groups;
     const fo_axis *axes;
     const fo_sparse *sparse;
+    const fo_scales *scales;
     fo_stages stages;
     /* Uninitialised, 16-byte aligned, of the sizes that fo_memory_needed gives. */
     void *host_memory, *device_memory;

@@ -28,7 +28,9 @@ enum {
     FO_WINDOW_CALLS = FO_SCALAR + FO_MAX_SCALARS, /* calls so far in this accumulation window */
     FO_WINDOW_GRADS,                              /* those of them that brought a gradient */
     FO_AVERAGE_STEP,                              /* updates of the average so far */
-    FO_OPERANDS
+    FO_OPERANDS,
+    FO_SCALES = FO_OPERANDS, /* of each of the rule's states that is FO_INT8 */
+    FO_VIEWS = FO_SCALES + FO_MAX_STATES
 };
 
 /* Every rule's options start with these; its own follow. Flags are 0 or 1. A caller that counts for
@@ -102,7 +104,7 @@ typedef struct {
 /* A rule's descriptor. Unused names are empty or NULL. */
 typedef struct {
     const char *name;
-    const char *const *options, *const *states;
+    const char *const *options, *const *states, *const *scales;
     const char *scalars[FO_MAX_SCALARS];
     int kind; /* fo_rule_kind */
     unsigned traits;

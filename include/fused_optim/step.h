@@ -69,15 +69,16 @@ static inline unsigned fo_param_operands(const fo_operand_sets *sets, int role, 
 /* How a tensor's elements fill its memory. */
 typedef enum { FO_ROW_MAJOR, FO_PERMUTED, FO_WITH_GAPS } fo_order;
 
-/* A tensor on its parameter's device. Its memory reaches as far as its strides do. */
+/* A tensor that its parameter's device can reach. Its memory reaches as far as its strides do. */
 typedef struct {
     void *data; /* not NULL, even if it is empty */
     const int64_t *sizes, *strides;
     int64_t count;
     int32_t dims;
-    uint8_t format;  /* fo_format */
-    uint8_t order;   /* fo_order */
-    bool is_complex; /* each element is then a pair of its format */
+    uint8_t format;    /* fo_format */
+    uint8_t order;     /* fo_order */
+    bool is_offloaded; /* it is in pinned host memory, and its parameter on a GPU */
+    bool is_complex;   /* each element is then a pair of its format */
 } fo_view;
 
 /* A sparse COO gradient. Its view has the dense shape, and the data and format of its values. */
@@ -88,9 +89,9 @@ typedef struct {
 
 typedef struct {
     const fo_device *device;
-    int32_t group;     /* never less than the one before */
-    unsigned operands; /* as fo_param_operands gives them */
-    fo_view view[FO_OPERANDS];
+    int32_t group;            /* never less than the one before */
+    unsigned operands;        /* as fo_param_operands gives them */
+    fo_view view[FO_VIEWS];   /* those, and the scales of its FO_INT8 states */
     const fo_entries *sparse; /* or NULL */
     int32_t split;            /* equal for shards over the same ranks; 0 for a whole tensor */
     const int64_t *whole_sizes;

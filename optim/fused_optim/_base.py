@@ -10,9 +10,12 @@ from typing import Any, Self
 
 import torch
 
+from fused_optim import _offload
+
 
 class OptimizerBase(torch.optim.Optimizer):
     _itself: weakref.ref[Self]
+    _loans: _offload.Loans
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         vars(self).update(self._fresh_attributes())
@@ -20,7 +23,7 @@ class OptimizerBase(torch.optim.Optimizer):
 
     def _fresh_attributes(self) -> dict[str, Any]:
         """What a new optimizer starts with, and a copy too, but for what `__getstate__` adds."""
-        return {"_itself": weakref.ref(self)}
+        return {"_itself": weakref.ref(self), "_loans": _offload.Loans()}
 
     def _unwrapped(self) -> Self:
         """The optimizer itself, even when this is called on a wrapper."""
@@ -31,6 +34,11 @@ class OptimizerBase(torch.optim.Optimizer):
     def _member_of(self, group: dict[str, Any]) -> Any:
         """The optimizer whose rule and state serve a group: this one, unless it is a `Combined`."""
         return self
+
+    def _wait_for_state(self) -> None:
+        """Comes before the host reads or writes state that may be offloaded."""
+        groups = (group for group in self.param_groups if "offload" in group)
+        _offload.wait(param for group in groups for param in group["params"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(self._fresh_attributes() | vars(self))

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from fused_optim import _dtypes, _format1, _formats, _one_dtype, _options, _state
-from fused_optim._descriptors import StateTraits
+from fused_optim import _arrays, _dtypes, _format1, _offload, _one_dtype, _options, _state
 from fused_optim._rule import Group, Rule
 from fused_optim._state import State
 
@@ -27,8 +26,16 @@ class WithCheckpoints(_state.WithState, _options.WithOptions):
         return _for_torch(self._rule, self.param_groups, self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(_fit_for_gathering, prepend=True):
+        self._wait_for_state()
+        with (
+            self.register_state_dict_post_hook(_lend_offloaded, prepend=True),
+            self.register_state_dict_post_hook(_fit_for_gathering, prepend=True),
+        ):
             return super().state_dict()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._wait_for_state()
+        return super().__getstate__()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch, but state keeps its precision. Of our own options, those that the
@@ -62,6 +69,14 @@ def _fit_for_gathering(optimizer: Any, checkpoint: dict[str, Any]) -> None:
                 if param.requires_grad:
                     states.setdefault(saved_id, {})
     _one_dtype.widen(optimizer.param_groups, checkpoint)
+
+
+def _lend_offloaded(optimizer: Any, checkpoint: dict[str, Any]) -> None:
+    states = checkpoint["state"]
+    for group, saved in zip(optimizer.param_groups, checkpoint["param_groups"], strict=True):
+        for param, saved_id in zip(group["params"], saved["params"], strict=True):
+            if _offload.applies(group, param) and isinstance(states.get(saved_id), dict):
+                states[saved_id] = optimizer._loans.lend(states[saved_id])
 
 
 def has_same_sizes(groups: list[Group], saved_groups: list[Group]) -> bool:
@@ -107,7 +122,11 @@ class _Loader:
 
     def read_group(self, group: Group, params: list[torch.Tensor]) -> None:
         served: dict[object, bool] = {}
+        offloads = group.get("offload")
         forms: dict[object, _Form | None] = {}
+        states = zip(params, map(self._saved_states.get, group["params"]), strict=True)
+        if found := _arrays.find_converted_codes(self._optimizer._member_of(group)._rule, states):
+            raise self._refusal(*found)
         for param, saved_id in zip(params, group["params"], strict=True):
             if not (saved := self._saved_states.get(saved_id)):
                 continue
@@ -120,7 +139,7 @@ class _Loader:
             if "master_weight" in saved:
                 saved = _with_usable_master(group, param, saved)
             form = None
-            if is_plain:
+            if is_plain and not (offloads and _offload.applies(group, param)):
                 if (kind := (param.dtype, *saved)) not in forms:
                     forms[kind] = self._usual_form(group, param, saved)
                 form = forms[kind]
@@ -143,14 +162,15 @@ class _Loader:
         """How we would make these keys, if they are a whole state of arrays shaped like `param`."""
         member = self._optimizer._member_of(group)
         rule, form = member._rule, []
-        if rule.is_factored or not saved.keys() >= rule.required(param.dim()):
+        by_shape = rule.is_factored or _dtypes.chosen_by(group) == torch.int8
+        if by_shape or not saved.keys() >= rule.required(param.dim()):
             return None
         for key in saved:
             if key in rule.counters:
                 form.append((key, _dtypes.of_counter(rule.states[key], group, param), True))
             elif key in rule.arrays:
                 dtype = member._array_dtype(key, group, param)
-                if dtype == torch.int8 or not _dtypes.fits(rule.states[key], param, dtype):
+                if not _dtypes.fits(rule.states[key], param, dtype):
                     return None
                 form.append((key, dtype, False))
             else:
@@ -169,19 +189,28 @@ class _Loader:
                 self._batches.setdefault(batch, []).append((state, key))
         return state
 
+    def _refusal(self, param: torch.Tensor, problem: str) -> ValueError:
+        name = _state.name_among(self._optimizer.param_groups, param)
+        return ValueError(f"fused_optim: cannot load {name}: {problem}. Nothing was changed.")
+
     def _converted(self, group: Group, param: torch.Tensor, saved: State) -> tuple[State, State]:
         """The entries that the rule knows, and the others."""
         member = self._optimizer._member_of(group)
         if problem := _state.find_problem(member._rule, param, saved):
-            name = _state.name_among(self._optimizer.param_groups, param)
-            raise ValueError(f"fused_optim: cannot load {name}: {problem}. Nothing was changed.")
-        state, unknown = {}, {}
+            raise self._refusal(param, problem)
+        state: State = {}
+        unknown: State = {}
         for key, value in saved.items():
+            if key in member._rule.scales:
+                continue  # they come with their codes
             if value is None or not (traits := member._rule.states.get(key)):
                 unknown[key] = value
             elif traits.is_array:
-                dtype = member._array_dtype(key, group, param)
-                state[key] = _restored_array(traits, group, param, value, dtype)
+                array = member._array(key, group, param)
+                if key == "master_weight" or not _one_dtype.is_needed_by(param):
+                    dtype = _dtypes.of_loaded_array(key, group, value.dtype, array.dtype)
+                    array = array._replace(dtype=dtype)
+                state |= array.restored(saved)
             else:
                 state[key] = _state.new_counter(traits, group, param, value)
         return state, unknown
@@ -209,40 +238,18 @@ def _has_form(param: torch.Tensor, saved: State, form: _Form) -> bool:
     return True
 
 
-def _restored_array(
-    traits: StateTraits, group: Group, param: torch.Tensor, saved: torch.Tensor, dtype: torch.dtype
-) -> torch.Tensor:
-    if saved.is_sparse:  # torch's SGD keeps its momentum so
-        saved = saved.to_dense()
-    if traits.key == "master_weight" or not _one_dtype.is_needed_by(param):
-        dtype = _dtypes.of_loaded_array(traits.key, group, saved.dtype, dtype)
-    if dtype == torch.int8:
-        saved = saved.to(param.device)
-        return (
-            saved.clone(memory_format=torch.contiguous_format)
-            if saved.dtype == dtype
-            else _formats.compress(saved)
-        )
-    if saved.dtype == torch.int8:
-        saved = _formats.expand(saved, param).to(dtype)
-    if traits.mean_over and _state.is_dtensor(saved) == _state.is_dtensor(param):
-        return saved.detach().to(param.device, dtype, copy=True)
-    has_form = (saved.dtype, saved.device, saved.stride()) == (dtype, param.device, param.stride())
-    if has_form and not saved.is_inference():
-        return saved
-    return _state.empty_array(traits, param, dtype).copy_(saved.detach())
-
-
 def _for_torch(rule: Rule, groups: list[Group], checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A copy without the shared options and their state, and with int8 state as fp32."""
     state = dict(checkpoint["state"])
     for group, saved_group in zip(groups, checkpoint["param_groups"], strict=True):
         for param, saved_id in zip(group["params"], saved_group["params"], strict=True):
+            saved = _state.without_stages(rule, state.pop(saved_id, {}))
             entries = {
-                key: _formats.expand(value, param)
-                if getattr(value, "dtype", None) == torch.int8
+                key: _arrays.values_of(rule.states[key], param, saved)
+                if key in rule.arrays and getattr(value, "dtype", None) == torch.int8
                 else value
-                for key, value in _state.without_stages(rule, state.pop(saved_id, {})).items()
+                for key, value in saved.items()
+                if key not in rule.scales
             }
             if isinstance(step := entries.get("step"), torch.Tensor):
                 entries["step"] = step.to(

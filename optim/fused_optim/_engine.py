@@ -135,6 +135,8 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
                     self._step_with_help(holder, commits, *needs)
         elif needs := step_groups(rules, holder, self.state, False, commits):
             self._step_with_help(holder, commits, *needs)
+        if self._loans:
+            self._wait_for_state()
 
     def _step_with_help(
         self,

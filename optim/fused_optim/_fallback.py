@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fused_optim import _offload
 from fused_optim._native import _C
 from fused_optim._options import WithOptions
 from fused_optim._rule import Group
@@ -44,6 +45,8 @@ def _torch_step(
     optimizer: WithOptions, params: list[tuple[Group, torch.Tensor]]
 ) -> Callable[[], None]:
     own_options = {key: None for group, _ in params for key in optimizer._beyond_torch(group)}
+    if not any(_offload.applies(group, param) for group, param in params):
+        own_options.pop("offload", None)
     group, param = params[0]
     reason = (
         "differentiable=True"

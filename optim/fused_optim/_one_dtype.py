@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fused_optim._dtensors import local, viewed_as
 from fused_optim._dtypes import chosen_by
 from fused_optim._placement import is_flattened
 from fused_optim._rule import Group
-from fused_optim._state import State, local, viewed_as
+from fused_optim._state import State
 
 
 def is_needed_by(param: Tensor) -> bool:

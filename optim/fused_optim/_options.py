@@ -32,6 +32,7 @@ class Storage(TypedDict, total=False):
     state_dtype: Literal["float32", "bfloat16", "int8"] | torch.dtype | None
     master_weights: bool
     stochastic_rounding: bool
+    offload: bool
 
 
 class Options(Stages, Storage, total=False):
@@ -61,6 +62,7 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "master_weights": _FLAG,
     "stochastic_rounding": _FLAG,
+    "offload": _FLAG,
 }
 # What an absent key, or None, stands for.
 _IMPLIED = {
@@ -68,6 +70,7 @@ _IMPLIED = {
     "accumulation_steps": 1,
     "master_weights": False,
     "stochastic_rounding": True,
+    "offload": False,
 }
 NAMES = frozenset(_VALID)
 STORAGE = frozenset(Storage.__annotations__)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fused_optim._descriptors import describe
+from fused_optim._formats import scales_key
 from fused_optim._native import _C
 
 Group = dict[str, Any]
@@ -86,6 +87,8 @@ class Rule(_C.Binding):
         super().__init__(name, {**by_name, **_COMMON, **sources, **_STAGES, **stages}, lists)
         self.arrays = frozenset(key for key, traits in self.states.items() if traits.is_array)
         self.counters = frozenset(self.states) - self.arrays
+        # For the key of each array's int8 scales, its own.
+        self.scales = {scales_key(key): key for key in self.arrays}
         self.is_factored = any(traits.mean_over for traits in self.states.values())
         required = [
             traits

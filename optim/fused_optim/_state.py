@@ -1,13 +1,14 @@
 """The form of optimizer state: which shape and device each entry has, and what it starts as."""
 
-import sys
 from typing import Any, ClassVar
 
 import torch
 
-from fused_optim import _dtypes, _formats
+from fused_optim import _arrays, _dtypes, _offload
 from fused_optim._base import OptimizerBase
 from fused_optim._descriptors import StateTraits
+from fused_optim._dtensors import is_dtensor as is_dtensor
+from fused_optim._dtensors import local as local
 from fused_optim._native import _C
 from fused_optim._rule import Group, Rule, parameter_name
 
@@ -26,29 +27,6 @@ def name_among(groups: list[Group], param: torch.Tensor) -> str:
         for group_index, group in enumerate(groups)
         for index, other in enumerate(group["params"])
         if other is param
-    )
-
-
-def is_dtensor(tensor: torch.Tensor) -> bool:
-    """Without importing torch.distributed.tensor, which takes a second."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: Any) -> Any:
-    return tensor._local_tensor if is_dtensor(tensor) else tensor
-
-
-def viewed_as(tensor: Any, dtype: torch.dtype) -> Any:
-    """The same bits. DTensor has no such view of its own."""
-    if not is_dtensor(tensor):
-        return tensor.view(dtype)
-    return type(tensor).from_local(
-        local(tensor).view(dtype),
-        tensor.device_mesh,
-        tensor.placements,
-        shape=tensor.shape,
-        stride=tensor.stride(),
     )
 
 
@@ -99,39 +77,6 @@ def has_kernels(group: Group, param: torch.Tensor) -> bool:
         _is_ordinary(param)
         and not _C.why_no_kernels(param.device)
         and not group.get("differentiable")
-    )
-
-
-def array_shape(traits: StateTraits, param: torch.Tensor) -> list[int]:
-    shape = list(param.shape)
-    if traits.mean_over and len(shape) > 1:
-        shape[traits.mean_over] = 1
-    return shape
-
-
-def empty_array(traits: StateTraits, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """With the parameter's strides, so that one index serves both."""
-    if traits.mean_over:
-        return param.new_empty(array_shape(traits, param), dtype=dtype)
-    return torch.empty_like(param, dtype=dtype)
-
-
-def new_array(
-    traits: StateTraits, param: torch.Tensor, value: float, dtype: torch.dtype
-) -> torch.Tensor:
-    if traits.key == "master_weight" and dtype == param.dtype:  # only the bits that it lacks
-        return torch.zeros_like(param)
-    if traits.starts_as_param:
-        weights = param.detach()
-        return _formats.compress(weights) if dtype == torch.int8 else weights.to(dtype, copy=True)
-    if dtype == torch.int8 and value == 0:
-        return param.new_zeros(_formats.int8_shape(param), dtype=dtype)
-    if dtype == torch.int8:
-        return _formats.compress(torch.full_like(param, value, dtype=torch.float32))
-    if value == 0 and not traits.mean_over:
-        return torch.zeros_like(param, dtype=dtype)
-    return empty_array(traits, param, dtype).fill_(
-        complex(value, value) if dtype.is_complex else value
     )
 
 
@@ -194,11 +139,13 @@ def find_problem(rule: Rule, param: torch.Tensor, state: State) -> str | None:
                     f"state '{key}' has dtype {value.dtype}, "
                     f"which does not go with the parameter's {param.dtype}"
                 )
-            is_int8 = value.dtype == torch.int8
-            shape = _formats.int8_shape(param) if is_int8 else array_shape(traits, param)
+            shape = _arrays.shape_of(traits, param)
             # Under matrices="flattened" a row spans all dimensions but the first.
             by_first = traits.mean_over == -1 and value.shape == (*shape[:1], *[1] * len(shape[1:]))
-            if list(value.shape) != shape and not (by_first and rule.has_products):
+            if value.dtype == torch.int8:
+                if problem := _arrays.find_int8_problem(key, param, state):
+                    return problem
+            elif list(value.shape) != shape and not (by_first and rule.has_products):
                 return (
                     f"state '{key}' has shape {list(value.shape)}, but the parameter needs {shape}"
                 )
@@ -241,12 +188,13 @@ class WithState(OptimizerBase):
         if self._has_wide_state and not traits.of_stage and not group.get("state_dtype"):
             return _dtypes.wide(param)
         dtype = _dtypes.of_array(traits, group, param)
-        if dtype == torch.int8 and is_dtensor(param):
-            raise RuntimeError(
-                "fused_optim: state_dtype=torch.int8 cannot be used with DTensor parameters, "
-                "since its blocks could not be resharded. Use torch.bfloat16."
-            )
-        return dtype
+        cuts_blocks = dtype == torch.int8 and not _arrays.has_whole_blocks(param)
+        return torch.bfloat16 if cuts_blocks else dtype
+
+    def _array(self, key: str, group: Group, param: torch.Tensor) -> _arrays.Array:
+        dtype = self._array_dtype(key, group, param)
+        shape = _arrays.shape_of(traits := self._rule.states[key], param)
+        return _arrays.Array(traits, param, shape, dtype, _offload.applies(group, param))
 
     def _completed_states(self, missing: Missing) -> dict[torch.Tensor, State]:
         joins_stage = any(not _SHARED_KEYS.isdisjoint(keys) for _, _, keys in missing)
@@ -277,15 +225,19 @@ class WithState(OptimizerBase):
             old = {key: value for key, value in old.items() if key != "accumulated_calls"}
             keys = [*keys, "accumulated_calls"]
         state = dict(old)
+        keys = [self._rule.scales.get(key, key) for key in keys]
         # Torch's loader expects the rule's counters in any state that is not empty.
         for key in dict.fromkeys(
             [*(key for key in self._rule.required_counters if key not in old), *keys]
         ):
             if (value := old.get(key)) is None:
                 value = shared[key] if key in shared else self._initial_value(key, group, old)
-            if (traits := self._rule.states[key]).is_array:
-                dtype = self._array_dtype(key, group, param)
-                state[key] = new_array(traits, param, float(value), dtype)
-            else:
+            if not (traits := self._rule.states[key]).is_array:
                 state[key] = new_counter(traits, group, param, value)
+            elif old.get(key) is None:
+                state |= self._array(key, group, param).new(float(value))
+            else:  # it is in the wrong memory, or in storage format 1
+                array = self._array(key, group, param)
+                kept = array.dtype if value.dtype == torch.int8 else value.dtype
+                state |= array._replace(dtype=kept).restored(old)
         return state

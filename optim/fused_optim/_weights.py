@@ -30,6 +30,7 @@ class WithWeights(WithRanks):
             raise RuntimeError("fused_optim: ema_weights() needs an optimizer made with ema_decay")
         params = [param for _, param in self._all_params() if "ema" in self.state.get(param, ())]
         self._drop_copies_of_weights()
+        self._wait_for_state()
         weights = [param.detach().clone() for param in params]
         outer, self._averages_in_place = self._averages_in_place, True
         try:

@@ -143,7 +143,7 @@ def test_clip_grad_norm_does_not_synchronise():
     ids=str,
 )
 def test_gives_the_bits_of_the_cpu(case, dtype, storage):
-    params = make_params("cpu", dtype, shapes=[(5003,), (7,)])
+    params = make_params("cpu", dtype, shapes=[(5003,), (7,), (71, 72)])
     on_cpu = case.ours(params, **storage)
     on_gpu = case.ours(twins(params, lambda param: param.detach().cuda()), **storage)
     train(on_cpu, on_gpu, steps=4)

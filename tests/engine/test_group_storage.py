@@ -53,7 +53,7 @@ def test_a_checkpoint_gives_each_group_its_storage(device):
 
 @pytest.mark.parametrize("how", ["deepcopy", "pickle"])
 def test_a_new_group_takes_the_constructors_storage(how):
-    first, second = make_params(shapes=[(4,), (4,)])
+    first, second = make_params(shapes=[(4, 8), (4, 8)])
     optimizer = fused_optim.Adam([{"params": first, "state_dtype": "int8"}], state_dtype="bfloat16")
     optimizer = COPIES[how](None, optimizer)
     optimizer.add_param_group({"params": second})
@@ -105,7 +105,7 @@ def by_the_parser_of_lightning_cli(cls, params):
 @pytest.mark.parametrize("build", [by_hydra, by_the_parser_of_lightning_cli])
 @pytest.mark.parametrize("cls", [fused_optim.AdamW, fused_optim.LAMB])
 def test_every_option_can_be_written_in_yaml(cls, build):
-    params = make_params(dtype=torch.bfloat16)
+    params = make_params(dtype=torch.bfloat16, shapes=[(3, 8), (5,)])
     written = build(cls, params)
     direct = cls(clones(params), **yaml.safe_load(CONFIG) | {"state_dtype": torch.int8})
     written.load_state_dict(through_a_file(written))

@@ -224,7 +224,7 @@ def test_group_added_after_an_option_is_turned_off(name):
 
 
 def test_named_options_win_and_the_checkpoint_gives_the_rest():
-    params = make_params(shapes=[(300,)])
+    params = make_params(shapes=[(3, 104)])
     saved = fused_optim.Adam(
         params, accumulation_steps=8, state_dtype=torch.float32, max_grad_norm=2.0
     )

@@ -1,7 +1,5 @@
 """Master weights, stochastic rounding and compact state."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch.nn import Parameter
@@ -11,11 +9,13 @@ import fused_optim
 from cases import Case, every_case, every_namesake, every_optimizer
 from composed import ALL
 from copies import COPIES, through_a_file
-from fused_optim import _formats
+from formats import INT8, KINDS
 from fused_optim._native import _C, ISA
 from fused_optim.apex import FusedAdam
 from helpers import (
+    BLOCK_SHAPES,
     HALVES,
+    SHAPES,
     assert_identical,
     clones,
     make_params,
@@ -27,16 +27,6 @@ from helpers import (
     ulp,
 )
 
-INT8 = {"state_dtype": torch.int8}
-KINDS = {
-    "master": (torch.bfloat16, {"master_weights": True}),
-    "master-fp16": (torch.float16, {"master_weights": True}),
-    "stochastic": (torch.bfloat16, {}),
-    "bf16-state": (torch.float32, {"state_dtype": torch.bfloat16}),
-    "int8": (torch.float32, INT8),
-    "master-int8": (torch.bfloat16, {"master_weights": True, **INT8}),
-    "stochastic-int8": (torch.bfloat16, INT8),
-}
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -144,7 +134,7 @@ def test_model_loaded_after_the_optimizer(dtype, device):
 @every_kind
 def test_stays_near_full_precision(case, kind, device):
     dtype, options = KINDS[kind]
-    params = make_params(device, dtype, [(33, 70), (5,), (0,)])
+    params = make_params(device, dtype, [(33, 72), (5,), (0,)])
     start = params[0].detach().float().clone()
     ours, exact = case.ours(params, **options), case.ours(wide := as_fp32(params))
     train(ours, exact, steps=10)
@@ -159,7 +149,8 @@ def test_stays_near_full_precision(case, kind, device):
 @pytest.mark.parametrize("how", ["state_dict", "pickle"])
 def test_resumed_run_is_bit_identical(case, kind, how, device):
     dtype, options = KINDS[kind]
-    unbroken = case.ours(make_params(device, dtype), **options, **(ALL if how == "pickle" else {}))
+    params = make_params(device, dtype, SHAPES[::2] + BLOCK_SHAPES)
+    unbroken = case.ours(params, **options, **(ALL if how == "pickle" else {}))
     train(unbroken, steps=4)
     resumed = COPIES[how](case, unbroken)
     train(unbroken, resumed, steps=3)
@@ -174,7 +165,9 @@ def test_same_bits_on_every_back_end_and_with_other_strides(kind, device):
     def run(device, strided):
         torch.manual_seed(2)
         optimizer = fused_optim.Adam(
-            params := make_params(device, dtype, [(37, 61), (3, 1)]), amsgrad=True, **options
+            params := make_params(device, dtype, [(37, 56), (3, 1), (1, 8)]),
+            amsgrad=True,
+            **options,
         )
         for _ in range(4):
             set_grads(params)
@@ -188,77 +181,11 @@ def test_same_bits_on_every_back_end_and_with_other_strides(kind, device):
     assert_close(here, [run("cpu", False)] * 2, rtol=0, atol=0, check_device=False)
 
 
-def test_int8_state_is_independent_of_the_parameters_strides(device):
-    params = make_params(device, shapes=[(4, 6, 3, 5)])
-    first, second = (
-        fused_optim.Adam(params, **INT8),
-        fused_optim.Adam(
-            twins(params, lambda p: p.detach().clone(memory_format=torch.channels_last)), **INT8
-        ),
-    )
-    train(first, second, steps=3)
-    assert_identical(snapshot(first), snapshot(second))
-
-
-def test_int8_format_as_documented(device):
-    values = torch.zeros(130, device=device)
-    values[:5] = torch.tensor([1.5, -1.0, 0.375, 1e-30, 0])
-    values[129] = -(2.0**-20)
-    rows = _formats.compress(values).view(torch.uint8).tolist()
-    assert (rows[0][:5], rows[0][128], rows[1][1], rows[1][128]) == (
-        [124, 128 + 120, 108, 1, 0],
-        127,
-        128 + 120,
-        107,
-    )
-    values[3] = 1.125 * 2**-15  # the block's smallest, and not zero
-    assert_identical(_formats.expand(_formats.compress(values), values), values)
-
-
-def test_int8_keeps_non_finite_and_huge_values(device):
-    values = torch.tensor([torch.nan, torch.inf, -3.3e38], device=device).repeat_interleave(8)
-    assert_close(
-        _formats.expand(_formats.compress(values), values),
-        values,
-        rtol=0.07,
-        atol=0,
-        equal_nan=True,
-    )
-
-
-def test_int8_second_moment_is_unbiased_and_does_not_freeze(device):
-    param = Parameter(torch.zeros(1024, device=device))
-    optimizer = fused_optim.Adam([param], **INT8)
-    for grad, expected in [(1.0, 0.777), (0.01, 0.173)]:
-        param.grad = torch.full_like(param, grad)
-        for _ in range(1500):
-            optimizer.step()
-        assert optimizer.torch_state_dict()["state"][0][
-            "exp_avg_sq"
-        ].mean().item() == pytest.approx(expected, rel=0.04)
-
-
-@pytest.mark.parametrize("name", ["Adam", "RMSprop", "Adagrad", "Adamax"])
-def test_int8_update_does_not_blow_up_beside_large_gradients(name, device):
-    def largest_move(**options):
-        torch.manual_seed(0)
-        param = Parameter(torch.zeros(64, 8, device=device))
-        optimizer, largest = Case(name).ours([param], lr=1, eps=1e-30, **options), 0
-        for _ in range(60):
-            param.grad = (torch.randn(64, 8) * torch.logspace(-12, 2, 8)).to(device)
-            before = param.detach().clone()
-            optimizer.step()
-            largest = max(largest, (param - before).abs().max().item())
-        return largest
-
-    assert largest_move(**INT8) < 1.5 * largest_move()
-
-
 @every_namesake
 @every_kind
 def test_from_torch_and_back(case, kind):
     dtype, options = KINDS[kind]
-    params = make_params(shapes=[(20, 30)])
+    params = make_params(shapes=[(20, 32)])
     train(theirs := case.oracle(params), steps=3)
     ours = case.ours(twins(params, lambda param: param.detach().to(dtype, copy=True)), **options)
     ours.load_state_dict(through_a_file(theirs))
@@ -275,33 +202,6 @@ def test_from_torch_and_back(case, kind):
         atol=1e-4,
     )
     train(back, ours)
-
-
-def saved_run(kind):
-    """Inputs that do not depend on torch's generator."""
-    dtype, options = KINDS[kind]
-    param = Parameter(torch.arange(-70, 70).div(16).to(dtype))
-    optimizer = fused_optim.AdamW([param], lr=0.01, **options, **(ALL if kind == "master" else {}))
-    param.grad = param.detach().roll(3) / 4
-    return optimizer
-
-
-@every_kind
-def test_checkpoints_of_format_1_still_load(kind):
-    saved = torch.load(Path(__file__).parents[1] / "checkpoints" / f"{kind}.pt")
-    optimizer = saved_run(kind)
-    optimizer.load_state_dict(saved["optimizer"])
-    (param,) = params_of(optimizer)
-    param.data.copy_(saved["param"])
-    expected = saved["optimizer"]["state"][0]
-    assert optimizer.state[param].keys() == expected.keys()
-    for key, value in optimizer.state[param].items():
-        assert value.dtype != torch.int16
-        loaded = value.view(expected[key].dtype) if value.dim() else value.to(expected[key])
-        assert_identical(loaded, expected[key])
-    for _ in range(2):
-        optimizer.step()
-    assert_identical(optimizer.master_weight(param), saved["two_steps_later"])
 
 
 @pytest.mark.parametrize(
@@ -344,12 +244,13 @@ def test_invalid_options(options):
     ("key", "spoil", "cause"),
     [
         ("exp_avg", lambda codes: codes[:1], "shape"),
+        ("exp_avg_scales", lambda scales: scales[:1], "shape"),
         ("master_weight", lambda bits: bits.double(), "dtype"),
     ],
 )
 def test_spoiled_compact_state(key, spoil, cause):
     optimizer = fused_optim.Adam(
-        make_params(dtype=torch.bfloat16, shapes=[(300,)]), master_weights=True, **INT8
+        make_params(dtype=torch.bfloat16, shapes=[(3, 104)]), master_weights=True, **INT8
     )
     train(optimizer)
     checkpoint = optimizer.state_dict()
@@ -358,18 +259,6 @@ def test_spoiled_compact_state(key, spoil, cause):
         optimizer.load_state_dict(checkpoint)
     with pytest.raises(RuntimeError, match=f"'{key}' .*{cause}"):
         optimizer.step()
-
-
-@pytest.mark.parametrize("name", ["Lion", "Adam"])
-def test_small_int8_momentum_can_change_its_sign(name, device):
-    param = Parameter(torch.zeros(8, device=device))
-    optimizer = Case(name).ours([param], lr=1e-3, **INT8)
-    for grad in (1e-5, -1e-5):
-        before = param[1].item()
-        param.grad = torch.tensor([1, grad] * 4, device=device)
-        for _ in range(400):
-            optimizer.step()
-        assert (param[1].item() - before) * grad < 0
 
 
 def test_master_weights_after_a_cast_to_the_other_16_bit_format():

@@ -117,8 +117,6 @@ def refusals():
         distribute_tensor(torch.ones(4, 4), init_device_mesh("cpu", (2,)), [Shard(0)])
     )
     param.grad = torch.ones_like(param)
-    with pytest.raises(RuntimeError, match=r"torch.int8 cannot be used with DTensor"):
-        fused_optim.Adam([param], state_dtype=torch.int8).step()
     with pytest.raises(RuntimeError, match="Adafactor cannot step a sharded"):
         fused_optim.Adafactor([param]).step()
     assert (whole(param) == 1).all()

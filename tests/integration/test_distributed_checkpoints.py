@@ -19,7 +19,7 @@ import fused_optim
 import fused_optim.apex
 from cases import ONE_EACH, Case
 from composed import ALL
-from fused_optim._state import local, viewed_as
+from fused_optim._dtensors import local, viewed_as
 from helpers import assert_identical, assert_matches, params_of, set_grads, train
 from ranks import two_ranks
 

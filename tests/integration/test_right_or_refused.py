@@ -66,7 +66,7 @@ TABLE = [
     row("bf16 weights, stochastic rounding", dtype=BF16),
     row("`master_weights`", dtype=BF16, options={"master_weights": True}),
     row("bf16 state", options={"state_dtype": BF16}),
-    row("int8 state", "...xx", options={"state_dtype": torch.int8}),
+    row("int8 state", "...x.", options={"state_dtype": torch.int8}),
     row("`step_in_backward`", "xxxx.", in_backward=True),
     row("LAMB, which clips by default", "..gx.", rule="LAMB", options={"lr": 0.1, "eps": 1.0}),
     row("NovoGrad", "...x.", rule="NovoGrad", options={"lr": 0.1}),
@@ -108,7 +108,7 @@ def check_cell(setup, feature, outcome, folder):
     start = single.weights()
     expected, unbroken = results(single), results(setup(feature, folder, **more))
     # Noise follows an element's index in its shard, so sharded runs round differently.
-    rounds = feature.name.startswith("bf16") and issubclass(setup, setups.FSDP2)
+    rounds = feature.name.startswith(("bf16", "int8")) and issubclass(setup, setups.FSDP2)
     for actual, wanted in zip(unbroken, expected, strict=True):
         assert (actual - wanted).norm() < (2e-2 if rounds else 1e-5) * (wanted - start).norm()
     assert_identical(results(setup(feature, folder, seed=1, **more), resume=True), unbroken)

@@ -14,7 +14,10 @@ static void count_bytes(fo_pass pass, const fo_plan *plan, const fo_segment *seg
     }
 }
 
-static void chunk_block(const fo_plan *plan, const fo_task *task, int64_t block) {
+/* Every other block moves its arrays as if they were offloaded, which must change no bit. */
+static void chunk_block(const fo_plan *given, const fo_task *task, int64_t block) {
+    fo_plan copy = *given, *plan = &copy;
+    copy.offloads = block % 2;
     const fo_pass pass = {task->rule, task->kind == FO_MEASURE};
     if (block == 0) count_bytes(pass, plan, &task->segment);
     fo_sums total = sums_zero();

@@ -28,7 +28,7 @@ static void fill(void *data, fo_format format, uint32_t *random) {
     }
 }
 
-static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format) {
+static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format, bool int8) {
     double arrays[FO_ACCUMULATOR][SIZE] = {{0}};
     float step = 0, scalars[FO_MAX_SCALARS] = {0.5F, 0.5F};
     uint32_t random = 1;
@@ -37,6 +37,15 @@ static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format) 
         tensor.data[array] = arrays[array];
         tensor.format[array] = format;
         fill(arrays[array], format, &random);
+    }
+    uint8_t scale_bytes[FO_MAX_STATES][SIZE / 8];
+    memset(scale_bytes, 126, sizeof scale_bytes);
+    fo_scales scales = {{0}};
+    for (int state = 0; int8 && state < FO_MAX_STATES; state++) {
+        tensor.size = SIZE / 8 * 8L;
+        tensor.format[FO_STATE + state] = FO_INT8;
+        tensor.blocked |= 1U << (FO_STATE + state);
+        scales.of_state[state] = scale_bytes[state];
     }
     tensor.data[FO_STEP] = &step;
     for (int i = 0; i < FO_MAX_SCALARS; i++) tensor.data[FO_SCALAR + i] = &scalars[i];
@@ -50,6 +59,8 @@ static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format) 
                   .rule = rule,
                   .tensor_count = 1,
                   .group_count = 1,
+                  .scales_count = 1,
+                  .scales = &scales,
                   .tensors = &tensor,
                   .groups = &group};
     job.host_memory = malloc(fo_memory_needed(&job).host_bytes);
@@ -61,6 +72,8 @@ static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format) 
     const size_t bytes = sizeof arrays;
     for (size_t i = 0; i < bytes; i++)
         hash = hash * 1099511628211U + ((const unsigned char *)arrays)[i];
+    for (int i = 0; i < FO_MAX_STATES * (SIZE / 8); i++)
+        hash = hash * 1099511628211U + ((const uint8_t *)scale_bytes)[i];
     return hash;
 }
 
@@ -70,7 +83,8 @@ int main(int count, char **arguments) {
     for (int rule = 0; rule < fo_rule_count; rule++)
         for (int format = FO_F32; format <= FO_F16 && fo_rules[rule]->kind == FO_ELEMENTWISE;
              format++)
-            printf("%s %d %llx\n", fo_rules[rule]->name, format,
-                   (unsigned long long)run_rule(backend, rule, (fo_format)format));
+            for (int int8 = 0; int8 <= (format != FO_F64); int8++)
+                printf("%s %d %d %llx\n", fo_rules[rule]->name, format, int8,
+                       (unsigned long long)run_rule(backend, rule, (fo_format)format, int8));
     return 0;
 }

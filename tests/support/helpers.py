@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 # Tails, whole vectors, an empty tensor, a scalar, and more than one tile.
 SHAPES = [(3, 5), (64,), (0,), (), (2, 3, 11), (17, 67), (4, 3, 1, 1)]
+# Those have no int8 state, and these do.
+BLOCK_SHAPES = [(3, 8), (0, 8), (2, 3, 8), (17, 72), (5, 4, 3, 2)]
 HALVES = [torch.bfloat16, torch.float16]
 
 

@@ -66,14 +66,19 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
     def _drop_unused_state(self) -> None:
         for group in self.param_groups:
             for param in group["params"]:
-                if (state := self.state.get(param, {})).keys() == {"step", "sum"}:
+                state = self.state.get(param, {})
+                if state.keys() - self._rule.scales.keys() == {"step", "sum"}:
                     del self.state[param]
-                    new = self._completed(group, param, ["sum"], {})["sum"]
-                    sums = [_state.local(each) for each in (state["sum"], new)]
+                    new = self._completed(group, param, ["sum"], {})
+                    sums = _state.local(state["sum"])
                     if (
                         state["step"]
-                        or (sums[0].is_cpu and sums[0].is_shared())
-                        or not torch.equal(*sums)
+                        or (sums.is_cpu and sums.is_shared())
+                        or not all(
+                            torch.equal(_state.local(value), _state.local(new.get(key, value)))
+                            for key, value in state.items()
+                            if key != "step"
+                        )
                     ):
                         self.state[param] = state
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fused_optim import _state
+from fused_optim import _arrays
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import Options
 from fused_optim._rule import Group, Rule, Source, constant, optional
@@ -182,36 +182,17 @@ class Muon(FusedOptimizer, torch.optim.Muon):
                 )
         return super().torch_state_dict()
 
-    def _completed(
-        self, group: Group, param: Tensor, keys: list[str], shared: _state.State
-    ) -> _state.State:
-        state = super()._completed(group, param, [key for key in keys if key != _MOMENTS], shared)
-        if _MOMENTS in keys:
-            first = 1 if group.get("matrices") == "flattened" else param.dim() - 1
-            state[_MOMENTS] = _zero_for_each_row(
-                param, first, self._array_dtype(_MOMENTS, group, param)
-            )
-        return state
+    def _array(self, key: str, group: Group, param: Tensor) -> _arrays.Array:
+        array = super()._array(key, group, param)
+        if key == _MOMENTS and group.get("matrices") == "flattened":
+            return array._replace(shape=[param.size(0), *[1] * (param.dim() - 1)])
+        return array
 
 
 def _plain(value: Any) -> Any:
     """A configuration library's lists would not load from a checkpoint."""
     is_list = isinstance(value, Sequence) and not isinstance(value, str)
     return tuple(map(_plain, value)) if is_list else value
-
-
-def _zero_for_each_row(param: Any, first_column_dim: int, dtype: torch.dtype) -> Tensor:
-    """Sharded as the parameter's rows are."""
-    ones = [1] * (param.dim() - first_column_dim)
-    local = _state.local(param)
-    zeros: Tensor = local.new_zeros([*local.shape[:first_column_dim], *ones], dtype=dtype)
-    if local is param:
-        return zeros
-    whole = torch.empty([*param.shape[:first_column_dim], *ones], device="meta")
-    spread: Tensor = type(param.detach()).from_local(
-        zeros, param.device_mesh, param.placements, shape=whole.shape, stride=whole.stride()
-    )
-    return spread
 
 
 def _check_group(group: Group) -> None:
