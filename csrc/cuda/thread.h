@@ -108,8 +108,7 @@ FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segme
         tensor.size - begin < plan->chunk_size ? (int32_t)(tensor.size - begin) : plan->chunk_size;
     const bool bundles = rows_hold_bundles(plan, &tensor);
     const int32_t packed = bundles && lies_in_packets(pass, &tensor) ? count / WIDTH * WIDTH : 0;
-    const int32_t split =
-        splits_bundles(pass, plan, &tensor) ? packed / (2 * SPLIT) * (2 * SPLIT) : 0;
+    const bool splits = splits_bundles(pass, plan, &tensor);
     vec_sums sums = vec_sums_zero();
     place at = {0};
     FO_NO_UNROLL
@@ -117,7 +116,7 @@ FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segme
         coefficients c = shared;
         const int32_t next = i + FO_BLOCK_THREADS * WIDTH;
         const bool looks_ahead = next < packed && !tensor.sparse;
-        at.split = MOST_PACKETS == 2 && i < split;
+        at.split = splits && next - thread * WIDTH <= packed; /* all threads have a bundle */
         if (locate(pass, &c, plan, &tensor, begin + i - (at.split ? thread * WIDTH / 2 : 0), &at))
             run_bundles(pass, &c, plan, &tensor, at, looks_ahead ? begin + next : -1, &sums);
     }

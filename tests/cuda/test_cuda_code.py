@@ -96,6 +96,7 @@ def test_only_unaligned_weights_and_gradients_move_in_narrower_parts():
         moves = re.findall(r"\b(?:LD|ST)G?\.E\S*", "\n".join(main_loop(code)))
         # A block of int8 state is 8 codes and a scale.
         widths = (".128", ".64", ".U8") if re.search("bf16plus|mixed", name) else (".128",)
+        widths += (".64",) * ("fo_f16" in name)  # half a bundle, beside offloaded state
         narrow = [move for move in moves if not any(width in move for width in widths)]
         # An unaligned packet is 4 words, or for 16 bits also 2 halves and 3 words.
         parts = 4 if re.search("f32|f64", name) else 9 + 4 * ("mixed" in name)
