@@ -109,20 +109,36 @@ def refuse_stepped_in_backward(params: list[Tensor]) -> None:
             )
 
 
+def _checked_for_clipping(parameters: Any, max_norm: float) -> list[Tensor]:
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if max_norm != math.inf:  # which only asks for the norm
+        refuse_stepped_in_backward(params)
+    return params
+
+
 @functools.cache
 def _guard_torchs_clipping() -> None:
     """It would find no gradients, and pass in silence. Torch offers no hook, but however
     `clip_grad_norm_` was imported, it looks this function up at each call."""
-    scale = clip_grad._clip_grads_with_norm_
+    clip = clip_grad._clip_grads_with_norm_
 
-    @functools.wraps(scale)
+    @functools.wraps(clip)
     def guarded(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> None:
-        params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if max_norm != math.inf:  # which only asks for the norm
-            refuse_stepped_in_backward(params)
-        scale(params, max_norm, *args, **kwargs)
+        clip(_checked_for_clipping(parameters, max_norm), max_norm, *args, **kwargs)
 
     clip_grad._clip_grads_with_norm_ = torch.nn.utils.clip_grads_with_norm_ = guarded
+
+
+@functools.cache
+def _guard_accelerates_clipping(accelerator: Any) -> None:
+    """Hugging Face's Trainer clips by this, which does not call torch if there are no gradients."""
+    clip = accelerator.clip_grad_norm_
+
+    @functools.wraps(clip)
+    def guarded(self: Any, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+        return clip(self, _checked_for_clipping(parameters, max_norm), max_norm, *args, **kwargs)
+
+    accelerator.clip_grad_norm_ = guarded
 
 
 class BackwardHandle:
@@ -184,6 +200,9 @@ class BackwardHandle:
         return None
 
     def _check_pass(self) -> None:
+        _guard_torchs_clipping()
+        if accelerate := sys.modules.get("accelerate.accelerator"):
+            _guard_accelerates_clipping(accelerate.Accelerator)
         for group in self._optimizer.param_groups:
             _check_options(group)
         if self._conflict():
@@ -251,5 +270,4 @@ def step_in_backward(optimizer: FusedOptimizer) -> BackwardHandle:
         )
     for group in inner.param_groups:
         _check_options(group)
-    _guard_torchs_clipping()
     return BackwardHandle(inner._unwrapped())

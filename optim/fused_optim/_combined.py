@@ -79,7 +79,7 @@ class Combined(FusedOptimizer):
         rules = []
         for group in groups:
             member = self._member_of(group)
-            if type(member.state) is not _members.StateShare:
+            if type(member.state) is not _members.StateShare:  # type: ignore[comparison-overlap]
                 self._adopt_state(member)
             member._opt_called = True  # type: ignore[attr-defined]  # its own scheduler looks
             if "max_momentum" in group and "betas" not in self.defaults:

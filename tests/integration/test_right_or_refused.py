@@ -167,6 +167,15 @@ def test_a_trainers_accumulation_refuses_step_in_backward(setup, tmp_path):
     assert {state["step"].item() for state in run.optimizer.state.values()} == {4}
 
 
+@pytest.mark.parametrize("setup", [setups.Trainer, setups.Lightning])
+def test_a_trainers_clipping_refuses_step_in_backward(setup, tmp_path):
+    pytest.importorskip(TRAINERS[setup])
+    run = setup(Feature("in backward", in_backward=True), tmp_path)
+    run.clips_at = 1.0
+    with pytest.raises(RuntimeError, match="cannot be used with clip_grad_norm_"):
+        run.train(resume=False)
+
+
 @pytest.mark.parametrize("feature", [each for each, _ in TABLE if not each.in_backward], ids=str)
 def test_a_feature_that_was_ignored_would_show(feature, tmp_path):
 

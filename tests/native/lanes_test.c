@@ -38,6 +38,8 @@ static void check_arithmetic(void) {
         const real a = values[i];
         CHECK(same(get(vec_sqrt(put(a))), (real)sqrt(a)), i);
         CHECK(same(get(vec_abs(put(a))), fabs(a)), i);
+        CHECK(get(vec_select(vec_is_plus_zero(put(a)), put(1), put(0))) == (a == 0 && !signbit(a)),
+              i);
         CHECK(same(get(vec_sign(put(a))), (a > 0) - (a < 0)), i);
         CHECK(same(get(vec_clamp(put(a), -1, 1)), isnan(a) ? a : fmax(-1, fmin(a, 1))), i);
         for (size_t j = 0; j < sizeof values / sizeof *values; j++) {

@@ -200,7 +200,7 @@ def lightning_ranks():
 
 
 class Lightning(Plain):
-    passes_per_step = 1
+    passes_per_step, clips_at = 1, None
 
     def train(self, resume):
         import lightning
@@ -224,6 +224,7 @@ class Lightning(Plain):
             accelerator="cpu",
             max_epochs=CALLS // SAVED_AT,
             accumulate_grad_batches=self.passes_per_step,
+            gradient_clip_val=self.clips_at,
             callbacks=lightning.pytorch.callbacks.ModelCheckpoint(
                 self.folder / str(resume), "{epoch}", save_top_k=-1
             ),
@@ -240,7 +241,7 @@ class Lightning(Plain):
 
 
 class Trainer(Plain):
-    passes_per_step = 1
+    passes_per_step, clips_at = 1, 0
 
     def train(self, resume):
         import accelerate
@@ -257,7 +258,7 @@ class Trainer(Plain):
             self.folder / str(resume),
             max_steps=CALLS,
             gradient_accumulation_steps=self.passes_per_step,
-            max_grad_norm=0,
+            max_grad_norm=self.clips_at,
             lr_scheduler_type="constant",
             use_cpu=True,
             save_steps=SAVED_AT,
