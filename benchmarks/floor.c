@@ -3,7 +3,18 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef uint64_t line __attribute__((vector_size(64)));
+/* A vector wider than the CPU's own would be moved through the stack. */
+#if defined(__AVX512F__)
+enum { PART_BYTES = 64 };
+#elif defined(__AVX__)
+enum { PART_BYTES = 32 };
+#else
+enum { PART_BYTES = 16 };
+#endif
+enum { PARTS = 64 / PART_BYTES };
+
+typedef uint64_t part __attribute__((vector_size(PART_BYTES)));
+typedef part line[PARTS];
 
 enum { PREFETCH_LINES = 32, MOST_LINES_PER_CLAIM = 16384 };
 
@@ -16,16 +27,17 @@ uint64_t stream(line *const *arrays, int read, int written, int64_t lines, int t
     omp_set_schedule(is_long ? omp_sched_dynamic : omp_sched_static, (int)claim);
 #pragma omp parallel num_threads(threads) reduction(^ : seen)
     {
-        line all = {0};
+        part all = {0};
 #pragma omp for schedule(runtime)
         for (int64_t i = 0; i < lines; i++) {
             for (int array = 0; array < read; array++) {
                 __builtin_prefetch(&arrays[array][i + PREFETCH_LINES]);
-                all += arrays[array][i];
+                for (int k = 0; k < PARTS; k++) all += arrays[array][i][k];
             }
-            for (int array = 0; array < written; array++) arrays[array][i] = all;
+            for (int array = 0; array < written; array++)
+                for (int k = 0; k < PARTS; k++) arrays[array][i][k] = all;
         }
-        for (int word = 0; word < 8; word++) seen ^= all[word];
+        for (int word = 0; word < PART_BYTES / 8; word++) seen ^= all[word];
     }
     return seen;
 }
