@@ -94,6 +94,16 @@ FO_INLINE void rule_conclude(int rule, rule_coefficients *c, const rule_options 
 #undef X
 }
 
+FO_INLINE void rule_carry(int rule, rule_options *o, const fo_progress *at) {
+#define X(name) \
+    case FO_RULE_##name: name##_carry(&o->name, at); break;
+    switch (rule) {
+        FO_CARRYING_RULES(X)
+    default: break;
+    }
+#undef X
+}
+
 FO_INLINE vec rule_advance_line(int rule, const rule_coefficients *c, fo_line *line) {
 #define X(name) \
     case FO_RULE_##name: return name##_advance_line(&c->name, line);

@@ -4,6 +4,7 @@
 
 #include "core/elements.h"
 #include "core/matrices.h"
+#include "core/sparse.h"
 
 /* A factoring task is a list of independent items, dealt out to the tensor's chunks in
  * multiples of the `members` that share a chunk. */
@@ -52,10 +53,16 @@ FO_INLINE real advance_line(int rule, const coefficients *c, const fo_tensor *te
 
 /* FO_FINISH_ROWS: an item is one row of one matrix. */
 FO_INLINE void finish_row(int rule, const coefficients *c, const fo_tensor *tensor,
-                          const fo_matrices *m, int64_t item) {
+                          const fo_sparse *sparse, const fo_matrices *m, int64_t item) {
+    int64_t row = item;
+    if (covers_only_rows(tensor, sparse)) {
+        const int64_t each = sparse->width / m->columns, entry = item / each;
+        if (repeats_row(sparse, entry)) return;
+        row += (sparse->rows[entry] - entry) * each;
+    }
     real *factor = row_scratch(tensor) + item;
     const double sum = sum_of(factor, m->strips, m->count * m->rows);
-    *factor = advance_line(rule, c, tensor, FO_STORED_ROWS, item, sum / (double)m->columns, 0);
+    *factor = advance_line(rule, c, tensor, FO_STORED_ROWS, row, sum / (double)m->columns, 0);
 }
 
 /* FO_SUM_BANDS: an item is one band of one matrix. */
@@ -86,7 +93,8 @@ FO_INLINE void finish_lines(const fo_task *task, const fo_plan *plan, const coef
                                                 : m.columns;
     const item_range items = items_of_chunk(plan, which, chunk, m.count * each, members);
     for (int64_t item = items.begin + member; item < items.end; item += members) {
-        if (kind == FO_FINISH_ROWS) finish_row(task->rule, c, tensor, &m, item);
+        if (kind == FO_FINISH_ROWS)
+            finish_row(task->rule, c, tensor, sparse_of(plan->sparse, tensor), &m, item);
         else if (kind == FO_SUM_BANDS) sum_band_means(tensor, &m, item);
         else finish_column(task->rule, c, tensor, &m, item);
     }

@@ -83,7 +83,7 @@ fo_error fo_prepare(const fo_job *job) {
     const fo_rule *rule = fo_rules[job->rule];
     ((schedule *)job->host_memory)->applies = job->backend->has_own_memory;
     unsigned tasks = FO_BIT(FO_PREPARE);
-    if (rule->traits & FO_ROW_STATE) tasks |= FO_BIT(FO_SUM_SQUARES) | FO_BIT(FO_FINISH_ROWS);
+    if (has_row_tasks(job)) tasks |= FO_BIT(FO_SUM_SQUARES) | FO_BIT(FO_FINISH_ROWS);
     if (rule->traits & FO_COLUMN_STATE) tasks |= FO_FACTORING_TASKS;
     if (rule->kind != FO_ELEMENTWISE) tasks |= FO_BIT(FO_MEASURE) | FO_BIT(FO_SUM_TENSORS);
     return run_all(job, tasks, job->rule);
@@ -95,3 +95,5 @@ fo_error fo_update(const fo_job *job) {
     const bool concludes = fo_rules[job->rule]->kind == FO_MEASURING;
     return run_all(job, (concludes ? FO_BIT(FO_CONCLUDE) : 0) | FO_BIT(FO_UPDATE), job->rule);
 }
+
+fo_error fo_carry(const fo_job *job) { return run(job, FO_CARRY, job->rule); }

@@ -24,9 +24,13 @@ typedef struct {
     int64_t count, rows, columns, bands, strips;
 } fo_matrices;
 
+/* With a sparse gradient and no state for columns it is one matrix, of the rows that the tensor's
+ * chunks cover. */
 FO_INLINE fo_matrices matrices_of(const fo_axis *axes, const fo_tensor *tensor) {
-    const int64_t columns = axes[tensor->first_axis].size, rows = axes[tensor->first_axis + 1].size;
-    const fo_matrices stack = {tensor->size / (rows * columns), rows, columns,
+    const int64_t columns = axes[tensor->first_axis].size, lines = tensor->size / columns;
+    const bool stacked = has_columns(tensor) || !tensor->sparse;
+    const int64_t rows = stacked ? axes[tensor->first_axis + 1].size : lines;
+    const fo_matrices stack = {stacked ? lines / rows : 1, rows, columns,
                                (rows + FO_BAND - 1) / FO_BAND, (columns + FO_BAND - 1) / FO_BAND};
     return stack;
 }

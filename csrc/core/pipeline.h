@@ -14,7 +14,6 @@ enum {
     FO_OVERWRITE = 4, /* the parameter takes its average */
     FO_REPORT_NORM = 8,
     FO_ADD_L2 = 16,
-    FO_MEASURE_ONLY_GRAD = 32,
     FO_ROUND_STOCHASTICALLY = 64, /* the parameter too */
 };
 
@@ -23,6 +22,8 @@ typedef struct {
     uint16_t reads, writes;   /* a bit for each array; one that is not read is zero */
     uint16_t underflow_depth; /* of int8 state */
     uint8_t actions;
+    uint8_t
+        unmeasured; /* of the parameter and the states, those that the first pass leaves unread */
     uint32_t seed;
     real unscale;      /* 1 / loss scale */
     real scale, limit; /* sign, mean over the window and norm clipping; value clipping */
@@ -79,7 +80,9 @@ FO_INLINE bool pass_reads(fo_pass pass, const coefficients *c, int array) {
             return false;
     }
     if (pass.measuring && array != FO_GRAD && array != FO_ACCUMULATOR &&
-        (c->actions & FO_MEASURE_ONLY_GRAD))
+        (c->unmeasured & FO_BIT(array == FO_MASTER ? (int)FO_PARAM : array)))
+        return false;
+    if (!pass.measuring && (rule_traits(pass.rule) >> FO_ONLY_MEASURED_SHIFT & FO_BIT(array)))
         return false;
     return pass_knows(pass, array) &&
            ((FO_NO_ELEMENT_STAGES && array < FO_STATE) || (c->reads & FO_BIT(array)));

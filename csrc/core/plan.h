@@ -48,6 +48,7 @@ typedef enum {
     FO_SUM_JOB,     /* once: tensor_sums -> total and norm */
     FO_CONCLUDE,    /* per tensor: tensor_sums -> coefficients */
     FO_UPDATE,      /* per chunk: arrays -> arrays */
+    FO_CARRY,       /* per tensor: its group's carried options -> the same */
 } fo_task_kind;
 
 /* Tables that the device must have before a task runs. */
@@ -76,6 +77,7 @@ struct fo_backend {
     bool has_own_memory;     /* tables are uploaded, and the host cannot see what was decided */
     bool sums_entries_first; /* of a sparse gradient, in a task of its own */
     bool loads_factors;      /* those of rows and columns need no tiles */
+    bool updates_by_rows;    /* FO_UPDATE sums the squares of rows itself, if needs_one_row */
     fo_error (*run)(const fo_runtime *runtime, const fo_plan *plan, const fo_task *task);
     fo_error (*mirror)(const fo_runtime *runtime, const fo_mirror *work);
     /* For products. A symmetric one with at least two strips of rows computes only its upper ones.
@@ -83,6 +85,11 @@ struct fo_backend {
     int32_t strip_rows;
     int64_t batch_elements;
 };
+
+/* For a rule with FO_ROW_STATE: whether a row's update depends on no other row. */
+static inline bool needs_one_row(const fo_rule *rule) {
+    return rule->kind == FO_ELEMENTWISE && !(rule->traits & FO_COLUMN_STATE);
+}
 
 /* The tensor that holds `position`: the last in the segment that starts at or before it. An empty
  * tensor starts where the next one does, so it is never chosen. */
@@ -103,7 +110,7 @@ FO_INLINE const fo_sparse *sparse_of(const fo_sparse *list, const fo_tensor *ten
 /* Whether a tensor's chunks run over its gradient's entries, and not over all its elements. Its
  * `size` in a plan is then that of the entries. */
 FO_INLINE bool covers_only_rows(const fo_tensor *tensor, const fo_sparse *sparse) {
-    return sparse && sparse->zero_grad == FO_ZERO_KEEPS_ALL && tensor->form != FO_MATRICES &&
+    return sparse && sparse->zero_grad == FO_ZERO_KEEPS_ALL && !sparse->splits_rows &&
            !(tensor->arrays & (FO_BIT(FO_ACCUMULATOR) | FO_BIT(FO_AVERAGE)));
 }
 

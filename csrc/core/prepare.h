@@ -64,7 +64,12 @@ FO_INLINE fo_progress read_progress(const fo_stages *stages, const fo_tensor *te
                            : 0;
     at.totals = stages->rule_totals;
     at.gradient_scale = 1;
-    at.idle = at.ignores_param = at.measures_only_grad = at.state_is_advanced = false;
+    at.decay = read_option(group, FO_DECOUPLED_WEIGHT_DECAY) != 0
+                   ? read_option(group, FO_WEIGHT_DECAY)
+                   : 0;
+    at.measured = ~0U;
+    at.unchanged = 0;
+    at.idle = at.ignores_param = at.state_is_advanced = false;
     FO_UNROLL
     for (int i = 0; i < FO_MAX_SCALARS; i++) at.scalar[i] = COUNTER(counts, FO_SCALAR + i);
     at.single_precision = tensor->format[FO_SCALAR] != FO_F64;
@@ -118,20 +123,20 @@ FO_INLINE void plan_update(int rule, coefficients *c, const fo_plan *plan, const
     keep_scalars(counts, &at);
     if (at.idle) return;
 
-    const double decay = read_option(group, FO_WEIGHT_DECAY);
     const bool decoupled = read_option(group, FO_DECOUPLED_WEIGHT_DECAY) != 0;
-    c->l2 = decoupled ? 0 : decay;
-    c->shrink = decoupled ? 1 - at.lr * decay : 1;
+    c->l2 = decoupled ? 0 : read_option(group, FO_WEIGHT_DECAY);
+    c->shrink = decoupled ? 1 - at.lr * at.decay : 1;
     c->scale = at.gradient_scale * (FO_NO_ELEMENT_STAGES ? c->unscale : 1);
     c->limit = plan->stages.max_grad_value;
     c->seed = rounding_seed(at.step);
     c->underflow_depth = underflow_depth(c->seed);
     if (group->stochastic_rounding) c->actions |= FO_ROUND_STOCHASTICALLY;
     c->actions |= FO_APPLY_RULE | (c->l2 != 0 ? FO_ADD_L2 : 0);
-    if (at.measures_only_grad && c->l2 == 0) c->actions |= FO_MEASURE_ONLY_GRAD;
+    c->unmeasured = ~at.measured & (FO_STATE_BITS | (c->l2 == 0 ? FO_BIT(FO_PARAM) : 0));
     c->reads |= tensor->arrays & ~FO_BIT(FO_AVERAGE);
     if (at.ignores_param && c->l2 == 0) c->reads &= ~FO_BIT(FO_PARAM);
-    c->writes |= tensor->arrays & (FO_BIT(FO_PARAM) | FO_STATE_BITS) & ~factor_arrays(tensor);
+    c->writes |= tensor->arrays & (FO_BIT(FO_PARAM) | FO_STATE_BITS) & ~factor_arrays(tensor) &
+                 ~at.unchanged;
 }
 
 FO_INLINE void plan_average(coefficients *c, const fo_stages *stages, double given,
@@ -214,4 +219,23 @@ FO_INLINE void conclude_tensor(int rule, const fo_plan *plan, const fo_segment *
     if (at.idle) c->writes = 0;
     keep_scalars(&counts, &at);
     write_counters(tensor, &counts);
+}
+
+/* Only tensors in double stand for groups. */
+FO_INLINE void carry_group(int rule, const fo_plan *plan, int32_t index) {
+    const fo_stages *stages = &plan->stages;
+    if (!FO_DOUBLE || (stages->found_inf && *stages->found_inf != 0)) return;
+    if (stages->window_calls && read_number(stages->window_calls, stages->window_format) != 0)
+        return;
+    if (stages->skip_nonfinite && !isfinite(*stages->grad_norm)) return;
+    const fo_tensor *tensor = &plan->tensors[index];
+    const fo_group *group = &plan->groups[tensor->group];
+    const counters counts = {{0}};
+    const fo_progress at = read_progress(stages, tensor, group, &counts);
+    rule_options options = read_rule_options(group);
+    rule_carry(rule, &options, &at);
+    FO_UNROLL
+    for (int i = FO_COMMON_OPTIONS; i < FO_MAX_OPTIONS; i++)
+        if (i >= fo_first_carried(rule_traits(rule)) && group->source[i])
+            *(double *)group->source[i] = options.array[i - FO_COMMON_OPTIONS];
 }

@@ -47,18 +47,20 @@ static bool has_rows(const fo_job *job) { return fo_rules[job->rule]->traits & F
 
 static size_t factor_bytes(const fo_job *job) {
     size_t bytes = 0;
-    for (int32_t i = 0; has_rows(job) && i < job->tensor_count; i++) {
-        const fo_tensor *tensor = &job->tensors[i];
-        if (tensor->form != FO_MATRICES) continue;
-        const fo_matrices m = matrices_of(job->axes, tensor);
-        bytes += scratch_bytes(tensor, row_scratch_size(&m)) +
-                 scratch_bytes(tensor, has_columns(tensor) ? column_scratch_size(&m) : 0);
+    for (int32_t i = 0; has_row_tasks(job) && i < job->tensor_count; i++) {
+        fo_tensor tensor = job->tensors[i];
+        if (tensor.form != FO_MATRICES) continue;
+        tensor.size = work_size(job, &tensor);
+        const fo_matrices m = matrices_of(job->axes, &tensor);
+        bytes += scratch_bytes(&tensor, row_scratch_size(&m)) +
+                 scratch_bytes(&tensor, has_columns(&tensor) ? column_scratch_size(&m) : 0);
     }
     return bytes;
 }
 
 /* Gives a tensor its factors as more arrays, spread along its rows and its columns. */
-static char *attach_factors(fo_tensor *tensor, fo_axis *all_axes, char *scratch) {
+static char *attach_factors(const fo_job *job, fo_tensor *tensor, fo_axis *all_axes,
+                            char *scratch) {
     const fo_matrices m = matrices_of(all_axes, tensor);
     fo_axis *axes = all_axes + tensor->first_axis;
     for (int array = FO_ROW_FACTORS; factor_arrays(tensor) & FO_BIT(array); array++) {
@@ -67,7 +69,9 @@ static char *attach_factors(fo_tensor *tensor, fo_axis *all_axes, char *scratch)
         tensor->format[array] = tensor->format[FO_PARAM] == FO_F64 ? FO_F64 : FO_F32;
         tensor->arrays |= FO_BIT(array);
         tensor->strided |= FO_BIT(array);
-        scratch += scratch_bytes(tensor, of_rows ? row_scratch_size(&m) : column_scratch_size(&m));
+        if (has_row_tasks(job))
+            scratch +=
+                scratch_bytes(tensor, of_rows ? row_scratch_size(&m) : column_scratch_size(&m));
         int64_t stride = 1;
         for (int i = 0; i < tensor->axis_count; i++) {
             const bool spread = i == (of_rows ? 0 : 1);
@@ -164,14 +168,14 @@ void fo_make_schedule(const fo_job *job) {
         memcpy(host + map.sparse, job->sparse, (size_t)job->sparse_count * sizeof(fo_sparse));
 
     char *sums = device + map.entry_sums, *factors = device + map.factors;
-    for (int32_t i = 0; map.end > map.entry_sums && i < job->tensor_count; i++) {
+    for (int32_t i = 0; (has_rows(job) || map.end > map.entry_sums) && i < job->tensor_count; i++) {
         fo_tensor *tensor = (fo_tensor *)(host + map.tensors) + i;
         if (tensor->sparse)
             ((fo_sparse *)(host + map.sparse))[tensor->sparse - 1].sums = tensor->data[FO_GRAD] =
                 sums;
         sums += entry_sum_bytes(job, tensor);
         if (tensor->form == FO_MATRICES)
-            factors = attach_factors(tensor, (fo_axis *)(host + map.axes), factors);
+            factors = attach_factors(job, tensor, (fo_axis *)(host + map.axes), factors);
     }
 
     work->plan = (fo_plan){

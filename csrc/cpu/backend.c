@@ -60,6 +60,7 @@ static fo_error run(const fo_cpu_kernels *kernels, const fo_runtime *runtime, co
     const fo_segment *segment = &task->segment;
     switch (task->kind) {
     case FO_PREPARE: kernels->prepare(plan, task); break;
+    case FO_CARRY:
     case FO_CONCLUDE: kernels->conclude(plan, task); break;
     case FO_SUM_TENSORS:
     case FO_SUM_JOB:
@@ -104,6 +105,7 @@ enum { STRIP_ROWS = 192, BATCH_ELEMENTS = 1 << 19 };
         return run(kernels[task->segment.layout], runtime, plan, task);            \
     }                                                                              \
     static const fo_backend backend_##isa = {.chunk_size = chunk_size,             \
+                                             .updates_by_rows = true,              \
                                              .run = run_##isa,                     \
                                              .mirror = mirror,                     \
                                              .strip_rows = STRIP_ROWS,             \

@@ -26,23 +26,27 @@ static void run_tiles(chunk_run *run, const coefficients *c, piece whole) {
     }
 }
 
+/* Starts to fetch an entry's row of each array. False if there is no new row to fetch. */
+FO_INLINE bool prefetch_entry(const chunk_run *run, const fo_sparse *sparse, int64_t entry) {
+    if (entry >= sparse->count || repeats_row(sparse, entry)) return false;
+    const fo_tensor *tensor = run->tensor;
+    for (unsigned rest = run->pass.measuring ? 0 : tensor->arrays & ~tiled_arrays(tensor); rest;
+         rest &= rest - 1) {
+        const int array = __builtin_ctz(rest);
+        prefetch_row(tensor->data[array], sparse->rows[entry],
+                     sparse->width * format_bytes(tensor->format[array]));
+    }
+    return true;
+}
+
 /* The chunk is a range of the gradient's values, in their sorted order. */
 static void run_touched_rows(chunk_run *run, const coefficients *c, const fo_sparse *sparse,
                              int64_t begin, int64_t end) {
-    const fo_tensor *tensor = run->tensor;
     const int64_t width = sparse->width;
     run->prefetch_bytes =
         width > FO_TILE ? PREFETCH_BYTES : 0; /* what follows a row is not wanted */
     for (int64_t entry = begin / width; entry * width < end; entry++) {
-        const int64_t later = entry + ENTRIES_AHEAD;
-        if (later < sparse->count && !repeats_row(sparse, later)) {
-            for (unsigned rest = run->pass.measuring ? 0 : tensor->arrays & ~tiled_arrays(tensor);
-                 rest; rest &= rest - 1) {
-                const int array = __builtin_ctz(rest);
-                prefetch_row(tensor->data[array], sparse->rows[later],
-                             width * format_bytes(tensor->format[array]));
-            }
-        }
+        prefetch_entry(run, sparse, entry + ENTRIES_AHEAD);
         if (repeats_row(sparse, entry)) continue;
         const int64_t start = entry * width, shift = sparse->rows[entry] * width - start;
         run_tiles(run, c,

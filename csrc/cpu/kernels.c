@@ -1,6 +1,6 @@
 /* The CPU kernels. Compiled once for each instruction set (FO_ISA) and layout (FO_LAYOUT). */
 #include "core/prepare.h"
-#include "cpu/chunks.h"
+#include "cpu/rows.h"
 #include "cpu/squares.h"
 
 #define KERNEL(name, rule, measuring)                                                     \
@@ -32,7 +32,9 @@ FO_INLINE void run_chunk(const fo_plan *plan, const fo_task *task, int32_t which
     if (task->kind == FO_UPDATE) {
         if (!pass_runs(pass, c)) return;
         span_kernel *const kernel = update_kernels[pass.rule];
-        if (tiled_arrays(tensor)) {
+        if (needs_factors(c, tensor) && needs_one_row(fo_rules[pass.rule])) {
+            run_row_chunk((chunk_run){plan, pass, kernel, tensor, PREFETCH_BYTES}, c, begin, end);
+        } else if (tiled_arrays(tensor)) {
             run_tiled_chunk((chunk_run){plan, pass, kernel, tensor, PREFETCH_BYTES}, c, begin, end);
         } else {
             const fo_span span = span_of(plan, tensor, begin, end);
@@ -95,8 +97,11 @@ static void prepare(const fo_plan *plan, const fo_task *task) {
 }
 
 static void conclude(const fo_plan *plan, const fo_task *task) {
-    for (int32_t i = 0; i < task->segment.tensor_count; i++)
-        conclude_tensor(task->rule, plan, &task->segment, task->segment.first_tensor + i);
+    for (int32_t i = 0; i < task->segment.tensor_count; i++) {
+        const int32_t tensor = task->segment.first_tensor + i;
+        if (task->kind == FO_CARRY) carry_group(task->rule, plan, tensor);
+        else conclude_tensor(task->rule, plan, &task->segment, tensor);
+    }
 }
 
 const fo_cpu_kernels FO_JOIN(FO_JOIN(fo_kernels, FO_ISA), FO_LAYOUT) = {prepare, conclude,

@@ -62,7 +62,9 @@ FO_INLINE void sum_squares(const fo_plan *plan, const coefficients *c, int32_t w
     const fo_pass pass = {FO_RULE_norm, true};
     const fo_tensor tensor = local_tensor(plan, which);
     const fo_matrices m = matrices_of(plan->axes, &tensor);
-    const bool bundled = !tensor.sparse && m.columns % WIDTH == 0 && lies_in_packets(pass, &tensor);
+    const bool by_entry = covers_only_rows(&tensor, sparse_of(plan->sparse, &tensor));
+    const bool bundled =
+        (!tensor.sparse || by_entry) && m.columns % WIDTH == 0 && lies_in_packets(pass, &tensor);
     const int64_t width = bundled ? WIDTH : 1, across = m.columns / width;
     const int64_t column_items = has_columns(&tensor) ? m.count * m.bands * across : 0,
                   lines = m.count * m.rows;
@@ -87,6 +89,10 @@ FO_INLINE void sum_squares(const fo_plan *plan, const coefficients *c, int32_t w
             places = along;
             results = row_scratch(&tensor) + strip * lines + line;
         }
+        /* The sums of an entry that repeats a row were never written. */
+        if (by_entry && repeats_row(&plan->sparse[tensor.sparse - 1],
+                                    places.first / plan->sparse[tensor.sparse - 1].width))
+            continue;
         const real total = bundled ? sum_bundles(c, &tensor, places, sums)
                                    : sum_elements(plan, c, &tensor, places);
         if (bundled && of_columns) {

@@ -10,8 +10,16 @@ constexpr int RESIDENT_BLOCKS = !FO_NO_ELEMENT_STAGES                    ? 3
                                 : MOST_PACKETS == 2 || FO_MASTER_OR_INT8 ? 4
                                                                          : 5;
 
+#define X(rule) rule##_state_count,
+constexpr int STATE_COUNTS[] = {FO_RULES(X) 0};
+#undef X
+
+/* A fourth state does not fit beside master bits. */
+template <int rule>
+constexpr int RESIDENT_CHUNKS = FO_MASTER_OR_INT8 && STATE_COUNTS[rule] > 3 ? 3 : RESIDENT_BLOCKS;
+
 template <int rule, bool measuring>
-__global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_BLOCKS) void chunk_kernel(
+__global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_CHUNKS<rule>) void chunk_kernel(
     const __grid_constant__ fo_plan plan, const __grid_constant__ fo_segment segment) {
     const fo_sums share = chunk_thread({rule, measuring}, &plan, &segment, blockIdx.x, threadIdx.x);
     if constexpr (measuring) {

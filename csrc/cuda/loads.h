@@ -46,8 +46,11 @@ typedef struct {
 } factors;
 
 /* `count` is a constant. */
-FO_INLINE factors load_factors(fo_pass pass, const fo_plan *plan, const fo_tensor *tensor,
-                               int64_t index, int count) {
+FO_INLINE factors load_factors(fo_pass pass, const fo_plan *plan, const fo_tensor *tensor, place at,
+                               int count) {
+    const bool by_entry = !FO_NO_ELEMENT_STAGES && !rule_has(pass.rule, FO_COLUMN_STATE) &&
+                          covers_only_rows(tensor, sparse_of(plan->sparse, tensor));
+    const int64_t index = by_entry ? at.grad : at.index;
     const fo_axis *axes = plan->axes + tensor->first_axis;
     const int64_t columns = axes[0].size, rows = axes[1].size, line = index / columns;
     const int64_t matrix = line < rows ? 0 : line / rows;

@@ -28,6 +28,7 @@ static fo_error upload(const fo_runtime *runtime, fo_upload tables) {
 static int64_t blocks_in(const fo_task *task) {
     switch (task->kind) {
     case FO_PREPARE:
+    case FO_CARRY:
     case FO_CONCLUDE: return blocks_for(task->segment.tensor_count);
     case FO_SUM_TENSORS: return task->segment.tensor_count;
     case FO_SUM_JOB: return 1;
@@ -45,7 +46,8 @@ static fo_error run(const fo_runtime *runtime, const fo_plan *plan, const fo_tas
     const fo_grid grid = {runtime->cuda_stream, blocks_in(&task)};
     if (grid.blocks > INT32_MAX) return "too many elements for one CUDA launch";
     /* A small step costs what its launches do. A block that prepares alone brings its tables. */
-    if (task.kind != FO_PREPARE || grid.blocks > 1 || task.upload.bytes > FO_SHORT_TABLE_BYTES) {
+    const bool can_bring = task.kind == FO_PREPARE || task.kind == FO_CARRY;
+    if (!can_bring || grid.blocks > 1 || task.upload.bytes > FO_SHORT_TABLE_BYTES) {
         const fo_error error = upload(runtime, task.upload);
         if (error) return error;
         task.upload.bytes = 0;

@@ -11,7 +11,7 @@ FO_INLINE void run_bundles(fo_pass pass, const coefficients *c, const fo_plan *p
     bundle stored[FO_ARRAYS];
     load_bundles(pass, c, tensor, at, stored);
     factors found = {{0}};
-    if (has_factors(pass, tensor)) found = load_factors(pass, plan, tensor, at.index, WIDTH);
+    if (has_factors(pass, tensor)) found = load_factors(pass, plan, tensor, at, WIDTH);
     if (next >= 0) prefetch_bundles(pass, c, tensor, next);
     vec values[WIDTH][FO_ARRAYS];
     unpack_bundles(pass, tensor, stored, values);
@@ -49,7 +49,7 @@ FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *p
     find_offsets(plan, tensor, at, offsets);
     load_elements(pass, c, tensor, offsets, values);
     if (has_factors(pass, tensor)) {
-        const factors found = load_factors(pass, plan, tensor, at.index, 1);
+        const factors found = load_factors(pass, plan, tensor, at, 1);
         place_factors(pass, &found, &values, 1);
     }
 #if FO_MASTER_OR_INT8
@@ -133,11 +133,12 @@ FO_INLINE fo_sums chunk_thread(fo_pass pass, const fo_plan *plan, const fo_segme
     return vec_sums_total(sums);
 }
 
-/* FO_PREPARE and FO_CONCLUDE: a thread takes a tensor. */
+/* FO_PREPARE, FO_CONCLUDE and FO_CARRY: a thread takes a tensor. */
 FO_INLINE void tensor_thread(const fo_plan *plan, const fo_task *task, int64_t block, int thread) {
     const int64_t index = block * FO_BLOCK_THREADS + thread;
     if (index >= task->segment.tensor_count) return;
     const int32_t tensor = task->segment.first_tensor + (int32_t)index;
     if (task->kind == FO_PREPARE) prepare_tensor(task->rule, plan, &task->segment, tensor);
+    else if (task->kind == FO_CARRY) carry_group(task->rule, plan, tensor);
     else conclude_tensor(task->rule, plan, &task->segment, tensor);
 }

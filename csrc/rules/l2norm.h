@@ -12,7 +12,7 @@ typedef struct {
 } l2norm_coefficients;
 
 FO_INLINE void l2norm_prepare(l2norm_coefficients *c, const l2norm_options *o, fo_progress *at) {
-    at->measures_only_grad = true;
+    at->measured = FO_BIT(FO_GRAD);
 }
 
 FO_INLINE void l2norm_measure(const l2norm_coefficients *c, vec param, vec grad, l2norm_state *s,

@@ -19,6 +19,11 @@
     X(lion) \
     X(ftrl) \
     X(sparse_adam) \
+    X(adopt) \
+    X(adan) \
+    X(ademamix) \
+    X(schedule_free) \
+    X(rowwise_adagrad) \
     X(scale) \
     X(recode) \
     X(recode_divisor)
@@ -28,6 +33,12 @@
     X(novograd) \
     X(adafactor) \
     X(normuon) \
+    X(stable_adamw) \
+    X(prodigy) \
+    X(cautious_adam) \
+    X(cautious_lion) \
+    X(cautious_adopt) \
+    X(cautious_adan) \
     X(l2norm)
 
 #define FO_EXTERNAL_RULES(X) \
@@ -36,7 +47,16 @@
 /* Those of the above that have FO_ROW_STATE. */
 #define FO_LINE_RULES(X) \
     X(normuon) \
-    X(adafactor)
+    X(adafactor) \
+    X(rowwise_adagrad)
+
+/* Those that have carried options. */
+#define FO_CARRYING_RULES(X) \
+    X(adan) \
+    X(cautious_adan) \
+    X(schedule_free) \
+    X(stable_adamw) \
+    X(prodigy)
 
 #define FO_RULES(X) FO_ELEMENTWISE_RULES(X) FO_MEASURING_RULES(X) FO_EXTERNAL_RULES(X)
 /* All that have a pass before the update. The gradients' norm is taken as if for one more rule. */
@@ -62,6 +82,9 @@ enum {
 #include "rules/adagrad.h"
 #include "rules/adam.h"
 #include "rules/adamax.h"
+#include "rules/adan.h"
+#include "rules/ademamix.h"
+#include "rules/adopt.h"
 #include "rules/asgd.h"
 #include "rules/ftrl.h"
 #include "rules/l2norm.h"
@@ -71,14 +94,21 @@ enum {
 #include "rules/nadam.h"
 #include "rules/normuon.h"
 #include "rules/novograd.h"
+#include "rules/prodigy.h"
 #include "rules/radam.h"
 #include "rules/recode.h"
 #include "rules/rmsprop.h"
+#include "rules/rowwise_adagrad.h"
 #include "rules/rprop.h"
 #include "rules/scale.h"
+#include "rules/schedule_free.h"
 #include "rules/sgd.h"
 #include "rules/sparse_adam.h"
+#include "rules/stable_adamw.h"
 
 #define X(rule) +!!(rule##_traits & FO_ROW_STATE) // NOLINT(bugprone-macro-parentheses)
 static_assert(FO_RULES(X) == FO_LINE_RULES(X), "a rule with FO_ROW_STATE belongs in FO_LINE_RULES");
+#undef X
+#define X(rule) +!!fo_first_carried(rule##_traits) // NOLINT(bugprone-macro-parentheses)
+static_assert(FO_RULES(X) == FO_CARRYING_RULES(X), "a rule that carries belongs in that list");
 #undef X

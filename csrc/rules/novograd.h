@@ -21,7 +21,7 @@ FO_INLINE void novograd_prepare(novograd_coefficients *c, const novograd_options
     c->first = decay_by(o->beta1);
     if (o->grad_averaging == 0) c->first.gain = 1;
     c->by_largest = o->norm_type == 0;
-    at->measures_only_grad = true;
+    at->measured = FO_BIT(FO_GRAD);
 }
 
 FO_INLINE void novograd_measure(const novograd_coefficients *c, vec param, vec grad,

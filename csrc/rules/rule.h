@@ -19,6 +19,10 @@
  *     name_advance_line           advances the state of a row or column, and gives the value that
  *                                 name_update sees in its place
  *
+ * one with numbers for a whole group, its last options, declares
+ *
+ *     name_carry                  advances those by one step. name_prepare sees them as they were
+ *
  * and one that hands a whole tensor to its caller between two passes declares
  *
  *     name_propose                advances its first state and fills its last but one; name_update
@@ -38,7 +42,9 @@ typedef struct {
     const fo_sums *totals; /* in conclude, with FO_SUMS_OVER_ALL: the sums of all tensors */
     double gradient_scale; /* what the stages multiply the gradient by */
     fo_form form;
-    bool measures_only_grad; /* prepare may set this, if the first pass needs no other array */
+    double decay; /* decoupled weight decay. Prepare may change it, or clear it to do its own */
+    unsigned measured;  /* prepare may narrow this to the arrays that the first pass needs */
+    unsigned unchanged; /* prepare may name states that the update must not store */
     bool idle;          /* prepare or conclude may set this, if the update would change nothing */
     bool ignores_param; /* prepare may set this, if the update only overwrites the parameter */
     bool single_precision;  /* of the stored scalars */
@@ -101,11 +107,15 @@ FO_INLINE vec decayed_square(fo_decay decay, vec average, vec sample) {
     } rule##_state;                    \
     enum { rule##_state_count = 0 }
 
-/* For FO_RULE: an option's number, a state's operand, the trait that the update divides by a state
- * (which must not be negative, and never rounds to zero), and a state's fo_state_traits. */
+/* For FO_RULE: an option's number, a state's operand and its bit; the traits that the update
+ * divides by a state (which must not be negative, and never rounds to zero), that it does not read
+ * one, and that options are carried; and a state's fo_state_traits. */
 #define FO_OPTION(rule, name) (FO_COMMON_OPTIONS + offsetof(rule##_options, name) / sizeof(double))
 #define FO_OPERAND(rule, state) (FO_STATE + offsetof(rule##_state, state) / sizeof(vec))
-#define FO_DIVISOR(rule, state) FO_BIT(FO_DIVISORS_SHIFT + FO_OPERAND(rule, state))
+#define FO_STATE_BIT(rule, state) FO_BIT(FO_OPERAND(rule, state))
+#define FO_DIVISOR(rule, state) (FO_STATE_BIT(rule, state) << FO_DIVISORS_SHIFT)
+#define FO_ONLY_MEASURED(rule, state) (FO_STATE_BIT(rule, state) << FO_ONLY_MEASURED_SHIFT)
+#define FO_CARRIES_FROM(rule, option) (FO_OPTION(rule, option) << FO_CARRIED_SHIFT)
 #define FO_ABOUT(rule, state) .operand[FO_OPERAND(rule, state)]
 
 /* Every kernel knows the traits. The descriptors are compiled in one place only. */
@@ -121,20 +131,30 @@ FO_INLINE vec decayed_square(fo_decay decay, vec average, vec sample) {
                       (int)rule##_kind == (int)FO_MEASURING,                                    \
                   #rule " belongs in FO_MEASURING_RULES")
 #ifdef FO_DEFINE_DESCRIPTORS
-#define FO_QUOTED(end, a, b, c, d, e, f, g, h, i, j, k, ...) \
-    #a end, #b end, #c end, #d end, #e end, #f end, #g end, #h end, #i end, #j end, #k end
+#define FO_QUOTED(end, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, ...)                    \
+    #a end, #b end, #c end, #d end, #e end, #f end, #g end, #h end, #i end, #j end, #k end, \
+        #l end, #m end, #n end, #o end
 #define FO_NAMES(array, end, ...) \
-    static const char *const array[] = {FO_QUOTED(end, __VA_ARGS__, , , , , , , , , , , )};
-#define FO_RULE(rule, bits, ...)                                        \
-    FO_TRAITS(rule, bits);                                              \
-    static const fo_rule rule##_rule = {.name = #rule,                  \
-                                        .options = rule##_option_names, \
-                                        .states = rule##_state_names,   \
-                                        .scales = rule##_scale_names,   \
-                                        .kind = rule##_kind,            \
-                                        .traits = (bits),               \
+    static const char *const array[] = {FO_QUOTED(end, __VA_ARGS__, , , , , , , , , , , , , , , )};
+#define FO_DESCRIBE(rule, names, bits, ...)                              \
+    FO_TRAITS(rule, bits);                                               \
+    static const fo_rule rule##_rule = {.name = #rule,                   \
+                                        .options = names##_option_names, \
+                                        .states = names##_state_names,   \
+                                        .scales = names##_scale_names,   \
+                                        .kind = rule##_kind,             \
+                                        .traits = (bits),                \
                                         __VA_ARGS__}
 #else
 #define FO_NAMES(array, ...)
-#define FO_RULE(rule, bits, ...) FO_TRAITS(rule, bits)
+#define FO_DESCRIBE(rule, names, bits, ...) FO_TRAITS(rule, bits)
 #endif
+
+#define FO_RULE(rule, ...) FO_DESCRIBE(rule, rule, __VA_ARGS__)
+
+/* A rule with the options and states of another. */
+#define FO_VARIANT(rule, of, ...)                   \
+    typedef of##_options rule##_options;            \
+    typedef of##_state rule##_state;                \
+    enum { rule##_state_count = of##_state_count }; \
+    FO_DESCRIBE(rule, of, __VA_ARGS__)

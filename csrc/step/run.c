@@ -110,27 +110,38 @@ static void join_sums(const fo_work *step, const fo_table *lead, int32_t rule) {
 static void join_with_nothing(const fo_work *step) {
     const fo_description *given = step->given;
     fo_sums sums = sums_zero();
-    SERVICE(step, share_sums, FO_ALL_RANKS, NULL, &sums, 1);
-    const double norm = sums_norm(&sums);
-    if (given->grad_norm)
-        SERVICE(step, copy, given->norm_device, given->grad_norm, NULL, &norm, sizeof norm);
+    if (given->spans_ranks) SERVICE(step, share_sums, FO_ALL_RANKS, NULL, &sums, 1);
+    double *norm = SERVICE(step, allocate, NULL, sizeof *norm);
+    *norm = sums_norm(&sums);
+    if (given->spans_ranks && given->grad_norm)
+        SERVICE(step, copy, given->norm_device, given->grad_norm, NULL, norm, sizeof *norm);
+    EACH_TABLE (carrier, step) {
+        double *here = SERVICE(step, allocate, carrier->device, sizeof *here);
+        SERVICE(step, copy, carrier->device, here, NULL, norm, sizeof *norm);
+        carrier->job.stages.grad_norm = here;
+    }
 }
 
 static void take_norm(const fo_work *step) {
+    if (!step->tables || step->tables->carries) {
+        join_with_nothing(step);
+        return;
+    }
     fo_table *reporter = NULL;
     EACH_TABLE (table, step) {
+        if (table->carries) continue;
         if (!reporter && table->device == step->given->norm_device) reporter = table;
         RUN(step, table->device, fo_measure_gradients(&table->job));
         share_sums(step, table);
     }
-    if (step->tables) join_sums(step, step->tables, -1);
-    else if (step->given->spans_ranks) join_with_nothing(step);
+    join_sums(step, step->tables, -1);
     if (reporter) reporter->job.stages.last_grad_norm = step->given->grad_norm;
-    else if (step->tables && step->given->grad_norm)
+    else if (step->given->grad_norm)
         REFUSE(step, FO_BAD_TENSOR, -1, "grad_norm must be on the device of a parameter");
 }
 
 static void prepare(const fo_work *step, const fo_table *table) {
+    if (table->carries) return;
     RUN(step, table->device, fo_prepare(&table->job));
     if (fo_rules[table->rule]->kind == FO_MEASURING) share_sums(step, table);
 }
@@ -140,14 +151,20 @@ void fo_run(fo_work *step) {
     EACH_TABLE (table, step) begin_job(step, table);
     if (fo_takes_norm(step->given->stages)) take_norm(step);
     SERVICE(step, commit);
+    /* These come first, so that a rank with only their carriers joins in at the same point. */
     EACH_TABLE (table, step) {
-        if (!(fo_rules[table->rule]->traits & FO_SUMS_OVER_ALL)) {
-            prepare(step, table);
-        } else if (!table->job.stages.rule_totals) {
-            EACH_TABLE (other, step)
-                if (other->rule == table->rule) prepare(step, other);
-            join_sums(step, table, table->rule);
+        if (!(fo_rules[table->rule]->traits & FO_SUMS_OVER_ALL) || table->job.stages.rule_totals)
+            continue;
+        EACH_TABLE (other, step)
+            if (other->rule == table->rule) prepare(step, other);
+        join_sums(step, table, table->rule);
+    }
+    EACH_TABLE (table, step) {
+        if (table->carries) {
+            fo_run_carriers(step, table);
+            continue;
         }
+        if (!table->job.stages.rule_totals) prepare(step, table);
         if (table->batch.group && !step->given->only_accumulates && fo_may_apply_rule(&table->job))
             fo_orthogonalise(step, table);
         RUN(step, table->device, fo_update(&table->job));

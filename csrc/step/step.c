@@ -73,5 +73,6 @@ void fo_step(const fo_description *description) {
         fo_add_param(&step, fo_table_for(&step, position, &param, written), position, &param);
     }
     fo_check_overlap(&step);
+    fo_add_carriers(&step);
     fo_run(&step);
 }

@@ -40,6 +40,7 @@ typedef struct fo_table {
     const fo_device *device;
     int32_t rule, split;
     bool counted, offloads;
+    bool carries;       /* its tensors only stand for groups with carried options */
     fo_batch batch;     /* for FO_EXTERNAL_DIRECTION */
     unsigned written;   /* a bit for each operand that the step may write */
     int32_t last_group; /* of the description: the one that `groups` ends with */
@@ -85,6 +86,9 @@ static inline bool is_set(const fo_group *group, int option) {
 /* tables.c */
 void *fo_grow(const fo_work *step, const void *items, int32_t *capacity, int32_t wanted,
               size_t size);
+fo_table *fo_add_table(fo_work *step, fo_table table);
+/* With addresses on the table's device in place of handles. */
+fo_group fo_fetch_options(const fo_work *step, const fo_table *table, fo_group options);
 fo_table *fo_table_for(fo_work *step, int32_t position, fo_param *param, unsigned written);
 
 /* problems.c. A text lasts as long as the step. */
@@ -102,6 +106,10 @@ void fo_add_param(fo_work *step, fo_table *table, int32_t position, fo_param *pa
 fo_sparse fo_sort_entries(const fo_work *step, int32_t position, const fo_param *param);
 void fo_check_overlap(const fo_work *step);
 void fo_run(fo_work *step);
+
+/* carried.c */
+void fo_add_carriers(fo_work *step);
+void fo_run_carriers(const fo_work *step, fo_table *table);
 
 void fo_start_job(const fo_work *step, const fo_device *device, fo_job *job);
 #define RUN(step, device, call) (SERVICE(step, enter, device), fo_check_launch(step, device, call))

@@ -17,34 +17,42 @@ static bool takes(const fo_table *table, const fo_param *param, int32_t rule,
            (batch ? fo_same_batch(&table->batch, batch) : !table->batch.group);
 }
 
+fo_table *fo_add_table(fo_work *step, fo_table table) {
+    fo_table *added = *step->end = SERVICE(step, allocate, NULL, sizeof table);
+    *added = table;
+    step->end = &added->next;
+    step->table_count++;
+    return added;
+}
+
 static fo_table *new_table(fo_work *step, int32_t position, const fo_param *param,
                            const fo_batch *batch, unsigned written) {
-    fo_table *table = SERVICE(step, allocate, NULL, sizeof *table);
-    *table = (fo_table){.device = param->device,
-                        .rule = step->given->groups[param->group].rule,
-                        .split = param->split,
-                        .counted = param->counted,
-                        .written = written,
-                        .last_group = -1};
+    fo_table *table = fo_add_table(step, (fo_table){.device = param->device,
+                                                    .rule = step->given->groups[param->group].rule,
+                                                    .split = param->split,
+                                                    .counted = param->counted,
+                                                    .written = written,
+                                                    .last_group = -1});
     if (batch) table->batch = *batch;
     /* Most steps have one table, which then never has to grow. */
-    if (!batch && !step->tables) {
+    if (!batch && step->table_count == 1) {
         RESERVE(step, table->tensors, step->given->param_count - position);
         RESERVE(step, table->positions, step->given->param_count - position);
     }
-    *step->end = table;
-    step->end = &table->next;
-    step->table_count++;
     return table;
 }
 
-/* Neighbours with equal options share an entry. */
-static void use_options(const fo_work *step, fo_table *table, const fo_step_group *group) {
-    fo_group options = group->options;
+fo_group fo_fetch_options(const fo_work *step, const fo_table *table, fo_group options) {
     for (int i = 0; i < FO_MAX_OPTIONS; i++)
         if (options.source[i])
             options.source[i] =
                 SERVICE(step, fetch, options.source[i], table->device, options.source_format[i]);
+    return options;
+}
+
+/* Neighbours with equal options share an entry. */
+static void use_options(const fo_work *step, fo_table *table, const fo_step_group *group) {
+    fo_group options = fo_fetch_options(step, table, group->options);
     options.stochastic_rounding =
         group->storage[FO_STOCHASTIC_ROUNDING] != 0 && group->storage[FO_MASTER_WEIGHTS] == 0;
     const size_t bytes = offsetof(fo_group, stochastic_rounding) + sizeof(bool);

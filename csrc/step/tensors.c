@@ -132,6 +132,9 @@ static void add_lines(entering *at, const fo_rule *rule) {
     if (at->param->split && lines == 2)
         FAIL(at, FO_PARAM, "is sharded, but this optimizer takes means over whole columns");
     if (param->dims < 2 || !(at->plain & FO_BIT(FO_STATE))) return;
+    const int64_t columns = param->sizes[param->dims - 1];
+    if (param->count && columns != at->param->whole_sizes[param->dims - 1])
+        FAIL(at, FO_PARAM, "is sharded along its rows, but this optimizer takes their means");
     at->tensor->form = FO_UNIT_MATRICES;
     if (param->sizes[param->dims - 1] == 1 && param->sizes[param->dims - 2] == 1) return;
     int64_t *shape = SERVICE(at->step, allocate, NULL, (size_t)param->dims * sizeof *shape);
@@ -149,6 +152,9 @@ static void add_lines(entering *at, const fo_rule *rule) {
         at->tensor->form = FO_MATRICES;
         enter(at, operand, FO_STORED_ROWS + which);
     }
+    if (!at->tensor->sparse) return;
+    fo_sparse *sparse = &at->table->sparse.items[at->tensor->sparse - 1];
+    sparse->splits_rows = lines == 2 || sparse->width % columns != 0;
 }
 
 /* Enters the operands that are not arrays in the parameter's shape. */

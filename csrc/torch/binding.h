@@ -29,6 +29,8 @@ struct Binding {
     std::vector<Source> options, settings;
     py::object lists; // None, or a function from a group to its lists
     std::array<py::object, FO_VIEWS> keys;
+    // Another Binding, which serves the groups in which this key is true. Both are null for none.
+    py::object variant_key, variant;
 };
 
 // Steps holder.param_groups, each by its binding, or all by one. fused_optim._rule.step_groups says

@@ -35,10 +35,12 @@ Call::Call()
 
 void Call::set_option(fo_step_group &group, int option, const at::Tensor &tensor) {
     check_number(tensor, fo_option_name(fo_rules[group.rule], option));
-    if (tensor.is_cpu()) {
-        group.options.value[option] = tensor.item<double>();
-        return;
-    }
+    if (tensor.is_cpu()) group.options.value[option] = tensor.item<double>();
+    else set_source(group, option, tensor);
+}
+
+void Call::set_source(fo_step_group &group, int option, const at::Tensor &tensor) {
+    check_number(tensor, fo_option_name(fo_rules[group.rule], option));
     group.options.source[option] = &option_tensors_.emplace_back(tensor);
     group.options.source_format[option] = tensor.scalar_type() == at::kFloat ? FO_F32 : FO_F64;
 }
@@ -53,13 +55,14 @@ void Call::refuse(const fo_problem &problem) const {
     TORCH_CHECK(false, text);
 }
 
-void Call::run() const {
+void Call::run() {
     const at::Tensor *norm = optional_number(grad_norm, "grad_norm");
     TORCH_CHECK(!norm || norm->scalar_type() == at::kDouble,
                 "fused_optim: grad_norm must be float64");
     Services services(*this);
     fo_description description{
         .groups = groups.data(),
+        .home = home ? services.device(*home) : nullptr,
         .group_count = static_cast<int32_t>(groups.size()),
         .param_count = static_cast<int32_t>(params.size()),
         .grad_scale = optional_number(grad_scale, "grad_scale"),
@@ -72,7 +75,7 @@ void Call::run() const {
         .context = &services,
     };
     std::ranges::copy(stages, description.stages);
-    if (params.empty() && !description.spans_ranks) return;
+    if (params.empty() && !description.spans_ranks && !home) return;
     fo_step(&description);
     services.views.write_back();
     if (norm && !norm->is_inference()) norm->unsafeGetTensorImpl()->bump_version();

@@ -67,12 +67,14 @@ class Call {
     }
     // A tensor on a GPU is read there, when the step runs.
     void set_option(fo_step_group &group, int option, const at::Tensor &tensor);
+    // Any tensor is, with this.
+    void set_source(fo_step_group &group, int option, const at::Tensor &tensor);
     static unsigned operands_of(const fo_operand_sets &sets, int role, const at::Tensor &param) {
         return fo_param_operands(
             &sets, role, param.dtype() == at::kBFloat16 || param.dtype() == at::kHalf, param.dim());
     }
 
-    void run() const;
+    void run();
     [[noreturn]] void refuse(const fo_problem &problem) const;
 
     struct Param {
@@ -85,6 +87,7 @@ class Call {
     std::vector<Param> params;
     std::vector<at::Tensor> tensors; // borrowed: all operands in turn, each followed by its scales
     std::optional<at::Tensor> grad_scale, found_inf, grad_norm;
+    std::optional<c10::Device> home; // of carried options
     const Ranks *ranks = nullptr;
     bool only_accumulates = false;
     std::list<std::vector<double>> lists; // that the groups point to

@@ -70,9 +70,11 @@ py::tuple describe_rule(const std::string &name) {
                                          traits.start, traits.start_key, traits.starts_as_param,
                                          (rule->traits >> FO_DIVISORS_SHIFT & bit(operand)) != 0));
     }
-    return py::make_tuple(options, states,
-                          rule->kind != FO_ELEMENTWISE || (rule->traits & FO_ROW_STATE),
-                          rule->kind == FO_EXTERNAL_DIRECTION);
+    const bool over_all = rule->traits & FO_SUMS_OVER_ALL;
+    return py::make_tuple(
+        options, states,
+        (rule->kind != FO_ELEMENTWISE && !over_all) || (rule->traits & FO_ROW_STATE),
+        rule->kind == FO_EXTERNAL_DIRECTION, over_all, fo_first_carried(rule->traits));
 }
 
 std::vector<std::string> supported_isas() {
@@ -106,7 +108,11 @@ PYBIND11_MODULE(_C, module) {
         [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
     py::register_exception<OverlapError>(module, "OverlapError", PyExc_RuntimeError);
     py::class_<Binding>(module, "Binding")
-        .def(py::init<const std::string &, const py::dict &, py::object>());
+        .def(py::init<const std::string &, const py::dict &, py::object>())
+        .def("_set_variant", [](Binding &binding, const std::string &key, const Binding &variant) {
+            binding.variant_key = interned(key);
+            binding.variant = py::cast(&variant);
+        });
     module.def("step_groups", step_groups);
     module.def("describe_rule", describe_rule);
     module.def("supported_isas", supported_isas);

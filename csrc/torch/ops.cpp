@@ -122,6 +122,8 @@ void step(std::string_view rule, at::TensorList params, at::TensorList grads, at
     if (group_sizes.empty()) group_sizes = at::IntArrayRef(&everything, 1);
     Call call;
     fo_step_group group{.rule = rule_named(std::string(rule))};
+    TORCH_CHECK(!fo_first_carried(fo_rules[group.rule]->traits), "fused_optim: the rule '", rule,
+                "' keeps numbers for a whole group, which the op has no place for. Use its class.");
     TORCH_CHECK(stage_names.empty() ? stages.size() <= FO_SETTING_COUNT
                                     : stages.size() == stage_names.size(),
                 "fused_optim: stages has ", stages.size(), " entries, but there are ",

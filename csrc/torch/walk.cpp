@@ -4,7 +4,7 @@
 #include <ATen/record_function.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "torch/binding.h"
+#include "torch/carried.h"
 #include "torch/services.h"
 
 namespace fused_optim {
@@ -91,7 +91,11 @@ class Walk {
         for (size_t i = 0; i < items(groups).size(); i++) {
             const py::object binding =
                 PyList_Check(bindings.ptr()) ? py::object(bindings[py::int_(i)]) : own(bindings);
-            count += items(read_group(own(items(groups)[i]), binding).params).size();
+            const Group &group = read_group(own(items(groups)[i]), binding);
+            count += items(group.params).size();
+            if (!fo_first_carried(fo_rules[group.binding->rule]->traits)) continue;
+            if (!call_.home) call_.home = first_device(groups);
+            carried_.read(call_, helpers_, *group.binding, group.dict);
         }
         if (fo_takes_norm(call_.stages.data()))
             call_.grad_norm = tensor_attribute(holder, names().grad_norm);
@@ -149,6 +153,7 @@ class Walk {
             if (elements_ >= LONG_WORK) released.emplace();
             call_.run();
         }
+        carried_.write_back(call_);
         for (const py::object &wrapper : wrappers_)
             unpack(wrapper).unsafeGetTensorImpl()->bump_version();
         return py::none();
@@ -161,11 +166,26 @@ class Walk {
         bool differentiable, offload;
     };
 
-    const Group &read_group(const py::object &dict, const py::object &owner) {
+    static c10::Device first_device(py::handle groups) {
+        for (const py::handle group : groups) {
+            if (!PyDict_Check(group.ptr())) continue;
+            const py::object params = as_list(Carried::holder_of(group)[names().params]);
+            if (items(params).empty() || !THPVariable_Check(items(params)[0])) continue;
+            const at::Tensor &first = unpack(items(params)[0]);
+            return first.is_cuda() ? first.device() : c10::kCPU;
+        }
+        return c10::kCPU;
+    }
+
+    const Group &read_group(const py::object &dict, py::object owner) {
         TORCH_CHECK_TYPE(PyDict_Check(dict.ptr()),
                          "fused_optim: each parameter group must be a dict");
         const bool as_before = !groups_.empty() && groups_.back().owner.is(owner);
         const Binding *binding = as_before ? groups_.back().binding : owner.cast<const Binding *>();
+        if (const py::handle flag =
+                binding->variant ? lookup(dict, binding->variant_key) : py::handle();
+            flag && PyObject_IsTrue(flag.ptr()) == 1)
+            binding = (owner = binding->variant).cast<const Binding *>();
         fo_step_group &group = call_.groups.emplace_back(fo_step_group{.rule = binding->rule});
         for (size_t i = 0; i < binding->settings.size(); i++) {
             double value = 0;
@@ -182,7 +202,8 @@ class Walk {
                     value == call_.stages[i], "fused_optim: ", fo_settings[i].name,
                     " applies to the whole optimizer, but differs between parameter groups");
         }
-        for (size_t i = 0; i < binding->options.size(); i++)
+        const size_t carried = fo_first_carried(fo_rules[binding->rule]->traits);
+        for (size_t i = 0; i < (carried ? carried : binding->options.size()); i++)
             if (const py::object tensor = binding->options[i].read(dict, group.options.value[i]))
                 call_.set_option(group, static_cast<int>(i), unpack(tensor));
         if (!binding->lists.is_none()) {
@@ -330,6 +351,7 @@ class Walk {
     std::vector<c10::TensorImpl *> loose_grads_;
     std::vector<c10::intrusive_ptr<c10::TensorImpl>> kept_grads_;
     Call call_;
+    Carried carried_;
     int64_t elements_ = 0;
     std::vector<std::tuple<py::object, py::object, std::vector<py::object>>> missing_;
     std::vector<std::pair<py::object, py::object>> foreign_;

@@ -4,6 +4,7 @@
  *
  *     fo_memory_needed, fo_begin, [fo_measure_gradients, fo_total_norm], fo_prepare, fo_update
  *
+ * or, for a job that advances carried options, fo_carry after fo_begin.
  * Nothing here allocates, synchronises or checks its tensors. */
 #pragma once
 
@@ -31,7 +32,8 @@ typedef struct {
     int64_t count, width;
     fo_format format;
     fo_zero_grad zero_grad;
-    void *sums; /* the library's own */
+    bool splits_rows; /* of FO_MATRICES: an entry is not enough to advance their state */
+    void *sums;       /* the library's own */
 } fo_sparse;
 
 /* How a tensor holds the states of a rule with FO_ROW_STATE. Vectors and 1 x 1 matrices have them
@@ -84,7 +86,9 @@ typedef struct {
     const double *grad_norm;    /* over all jobs, for max_grad_norm and skip_nonfinite */
     double *last_grad_norm;     /* receives it, unless the call only accumulates */
     const fo_sums *rule_totals; /* for FO_SUMS_OVER_ALL: of fo_prepare's sums, over all jobs */
-    bool only_accumulates;      /* this call ends no window */
+    const void *window_calls;   /* for fo_carry: any tensor's FO_WINDOW_CALLS, after its update */
+    uint8_t window_format;
+    bool only_accumulates; /* this call ends no window */
 #define FO_FIELD(type, name, off, most) type name;
     FO_STAGES(FO_FIELD)
 #undef FO_FIELD
@@ -149,6 +153,9 @@ fo_error fo_prepare(const fo_job *job);
 bool fo_may_apply_rule(const fo_job *job);
 /* The pass that writes the parameters, and all other arrays. */
 fo_error fo_update(const fo_job *job);
+/* If this call counts as a step, advances the carried options of each tensor's group, and writes
+ * them to their sources. The tensors are empty, and they and those sources are FO_F64. */
+fo_error fo_carry(const fo_job *job);
 
 #ifdef __cplusplus
 }

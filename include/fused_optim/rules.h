@@ -12,7 +12,7 @@ extern "C" {
 /* The arrays of one tensor are either all FO_F64 or any mix of the others. */
 typedef enum { FO_F32, FO_F64, FO_BF16, FO_F16, FO_INT8 } fo_format;
 
-enum { FO_MAX_STATES = 5, FO_MAX_SCALARS = 3, FO_MAX_OPTIONS = 16 };
+enum { FO_MAX_STATES = 5, FO_MAX_SCALARS = 3, FO_MAX_OPTIONS = 20 };
 
 /* What a step may touch for one parameter: arrays with a value per element, then single numbers. */
 enum {
@@ -78,8 +78,14 @@ enum {
     FO_KEEPS_PARAMS = 16,      /* it never writes FO_PARAM */
     FO_SKIPS_ABSENT_ROWS = 32, /* so a sparse gradient does not act as its dense form would */
     FO_MAY_LACK_STATE = 64,
-    FO_DIVISORS_SHIFT = 16, /* from here, a bit for each operand that the update divides by */
+    FO_CARRIED_SHIFT = 8,        /* from here, the byte that fo_first_carried gives */
+    FO_DIVISORS_SHIFT = 16,      /* from here, a bit for each operand that the update divides by */
+    FO_ONLY_MEASURED_SHIFT = 24, /* likewise for the states that the update never reads */
 };
+
+/* A rule's options from this one on are numbers of a whole group, such as a count, which each step
+ * advances. It is 0 for a rule that has none. */
+#define fo_first_carried(traits) ((int)((traits) >> FO_CARRIED_SHIFT & 0xFF))
 
 /* What a gradient of zero does, with no weight decay. It decides which rows a sparse one touches.
  */
@@ -111,6 +117,7 @@ typedef struct {
     fo_state_traits operand[FO_OPERANDS];
     fo_zero_grad zero_grad;
     int zero_grad_unless; /* an option that, if nonzero, makes zeros matter */
+    int first_shared;     /* with FO_SUMS_OVER_ALL: from this option on, all groups must agree */
 } fo_rule;
 
 extern const fo_rule *const fo_rules[];

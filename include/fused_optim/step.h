@@ -168,7 +168,11 @@ typedef struct {
 
 typedef struct {
     double stages[FO_STAGE_COUNT];
-    const fo_step_group *groups;
+    fo_step_group *groups;
+    /* Where carried options are advanced, or NULL to leave them. Each has a `source` there, in
+     * FO_F64, or on the host may have just a `value`. The step overwrites that. With
+     * FO_SUMS_OVER_ALL, only the rule's first group is written. */
+    const fo_device *home;
     int32_t group_count, param_count;
     const void *grad_scale, *found_inf; /* handles, or NULL; as in fo_stages */
     double *grad_norm;                  /* if not NULL, receives the norm that a stage takes */

@@ -14,6 +14,9 @@ from fused_optim._optimizers.adafactor import Adafactor
 from fused_optim._optimizers.adagrad import Adagrad
 from fused_optim._optimizers.adam import Adam, AdamW
 from fused_optim._optimizers.adamax import Adamax
+from fused_optim._optimizers.adan import Adan
+from fused_optim._optimizers.ademamix import AdEMAMix
+from fused_optim._optimizers.adopt import ADOPT
 from fused_optim._optimizers.asgd import ASGD
 from fused_optim._optimizers.ftrl import Ftrl
 from fused_optim._optimizers.lamb import LAMB
@@ -22,24 +25,31 @@ from fused_optim._optimizers.muon import Muon
 from fused_optim._optimizers.muon_adamw import MuonAdamW
 from fused_optim._optimizers.nadam import NAdam
 from fused_optim._optimizers.novograd import NovoGrad
+from fused_optim._optimizers.prodigy import Prodigy
 from fused_optim._optimizers.radam import RAdam
 from fused_optim._optimizers.rmsprop import RMSprop
+from fused_optim._optimizers.rowwise_adagrad import RowwiseAdagrad
 from fused_optim._optimizers.rprop import Rprop
+from fused_optim._optimizers.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
 from fused_optim._optimizers.sgd import SGD
 from fused_optim._optimizers.sparse_adam import SparseAdam
+from fused_optim._optimizers.stable_adamw import StableAdamW
 
 __version__ = "0.1.0"
 __all__ = [
+    "ADOPT",
     "ASGD",
     "LAMB",
     "LBFGS",
     "SGD",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
+    "Adan",
     "Combined",
     "Ftrl",
     "Lion",
@@ -48,10 +58,15 @@ __all__ = [
     "NAdam",
     "NovoGrad",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
+    "RowwiseAdagrad",
     "Rprop",
+    "ScheduleFreeAdamW",
+    "ScheduleFreeSGD",
     "SparseAdam",
+    "StableAdamW",
     "clip_grad_norm_",
     "lr_scheduler",
     "step_in_backward",

@@ -42,7 +42,9 @@ def _nested_backward_runs() -> bool:
     return False
 
 
-def _check_options(group: Group) -> None:
+def _check_options(optimizer: FusedOptimizer, group: Group) -> None:
+    if (member := optimizer._member_of(group))._rule.sums_over_all:
+        raise _refuse(f"with {type(member).__name__}, whose step depends on every gradient")
     if names := _options.options_in(group).keys() & _NEED_EVERY_GRADIENT:
         raise _refuse(f"with {min(names)}, which acts on all parameters at once")
 
@@ -204,7 +206,7 @@ class BackwardHandle:
         if accelerate := sys.modules.get("accelerate.accelerator"):
             _guard_accelerates_clipping(accelerate.Accelerator)
         for group in self._optimizer.param_groups:
-            _check_options(group)
+            _check_options(self._optimizer, group)
         if self._conflict():
             gc.collect()  # it may be garbage
             if reason := self._conflict():
@@ -269,5 +271,5 @@ def step_in_backward(optimizer: FusedOptimizer) -> BackwardHandle:
             f"step_in_backward takes an optimizer of fused_optim, not {type(optimizer)}"
         )
     for group in inner.param_groups:
-        _check_options(group)
+        _check_options(inner, group)
     return BackwardHandle(inner._unwrapped())

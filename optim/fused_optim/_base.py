@@ -16,6 +16,8 @@ from fused_optim import _offload
 class OptimizerBase(torch.optim.Optimizer):
     _itself: weakref.ref[Self]
     _loans: _offload.Loans
+    # Gives the `Combined` that this is a member of, or else this.
+    _whole: weakref.ref[Any]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         vars(self).update(self._fresh_attributes())
@@ -23,7 +25,8 @@ class OptimizerBase(torch.optim.Optimizer):
 
     def _fresh_attributes(self) -> dict[str, Any]:
         """What a new optimizer starts with, and a copy too, but for what `__getstate__` adds."""
-        return {"_itself": weakref.ref(self), "_loans": _offload.Loans()}
+        itself = weakref.ref(self)
+        return {"_itself": itself, "_whole": itself, "_loans": _offload.Loans()}
 
     def _unwrapped(self) -> Self:
         """The optimizer itself, even when this is called on a wrapper."""

@@ -46,6 +46,12 @@ class WithCheckpoints(_state.WithState, _options.WithOptions):
             super(WithCheckpoints, optimizer).load_state_dict(state_dict)
         optimizer._check_ranks([])
 
+    def _adapt_saved(self, group: Group, saved: Group) -> None:
+        """May change the copy of one of this class's groups that a checkpoint is to have."""
+
+    def _adapt_loaded(self, group: Group, saved: Group, states: dict[Any, State]) -> None:
+        """May bring a copy of a saved group into our form, and replace its entries in `states`."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         states = state["state"]
         restored = states.pop(_RESTORED, ())
@@ -61,6 +67,7 @@ def _fit_for_gathering(optimizer: Any, checkpoint: dict[str, Any]) -> None:
     """Meets what torch's distributed checkpoints demand, before the user's own hooks run."""
     states = checkpoint["state"]
     for group, saved in zip(optimizer.param_groups, checkpoint["param_groups"], strict=True):
+        optimizer._member_of(group)._adapt_saved(group, saved)
         if chosen := group.get("state_dtype"):  # they cannot gather a dtype
             saved["state_dtype"] = str(chosen).removeprefix("torch.")
         # If any parameter has state, they look for an entry for each.
@@ -90,15 +97,15 @@ def _prepared(optimizer: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
     groups = optimizer.param_groups
     if not has_same_sizes(groups, checkpoint["param_groups"]):
         return checkpoint  # for torch's loader to refuse
-    saved_groups = [
-        optimizer._loaded_group(group, saved)
-        for group, saved in zip(groups, checkpoint["param_groups"], strict=True)
-    ]
+    states, saved_groups = dict(checkpoint["state"]), []
+    for group, saved in zip(groups, map(dict, checkpoint["param_groups"]), strict=True):
+        optimizer._member_of(group)._adapt_loaded(group, saved, states)
+        saved_groups.append(optimizer._loaded_group(group, saved))
     _options.check_groups(saved_groups)
     for group in saved_groups:
         group.update(_options.options_in(group))  # with a dtype for its name
 
-    loader = _Loader(optimizer, _format1.migrated(checkpoint["state"]))
+    loader = _Loader(optimizer, _format1.migrated(states))
     for group, saved_group in zip(groups, saved_groups, strict=True):
         loader.read_group(saved_group, group["params"])
     return {**checkpoint, "state": loader.finish(), "param_groups": saved_groups}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fused_optim import _members, _options
 from fused_optim._engine import FusedOptimizer
+from fused_optim._modes import WithModes
 from fused_optim._options import MEMBER, Stages
 from fused_optim._rule import Group, Rule
 from fused_optim._state import Missing, State
@@ -35,6 +36,7 @@ class Combined(FusedOptimizer):
             raise TypeError(f"fused_optim: give {min(storage)} to the members, not to Combined")
         for index, member in enumerate(members):
             _members.check_member(index, member)
+        _members.check_sums(members)
         # The members stay as they were until nothing can be refused any more.
         copies = [
             {key: value for key, value in group.items() if key not in _options.STAGES}
@@ -76,7 +78,7 @@ class Combined(FusedOptimizer):
         return self.optimizers[index]
 
     def _rules_for(self, groups: list[Group]) -> list[Rule]:
-        rules = []
+        rules: list[Any] = []
         for group in groups:
             member = self._member_of(group)
             if type(member.state) is not _members.StateShare:  # type: ignore[comparison-overlap]
@@ -84,8 +86,17 @@ class Combined(FusedOptimizer):
             member._opt_called = True  # type: ignore[attr-defined]  # its own scheduler looks
             if "max_momentum" in group and "betas" not in self.defaults:
                 _follow_cycled_momentum(group, member)
-            rules.append(member._rule)
+            rules.append(member._rules_for([group]))
         return rules
+
+    def train(self, mode: bool = True) -> None:
+        """Passes the call on to the schedule-free members."""
+        for member in self.optimizers:
+            if isinstance(member, WithModes):
+                member.train(mode)
+
+    def eval(self) -> None:
+        self.train(False)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not self._is_built:

@@ -47,13 +47,16 @@ class Descriptor(NamedTuple):
     states: dict[str, StateTraits]
     needs_whole_tensors: bool  # it takes sums, means or products over them
     has_products: bool
+    sums_over_all: bool  # it takes sums over the whole model
+    carried: list[str]  # the options that each step advances, for a whole group
 
 
 @functools.cache
 def describe(rule: str) -> Descriptor:
-    options, states, *flags = _C.describe_rule(rule)
+    options, states, *flags, first_carried = _C.describe_rule(rule)
     traits = {each[0]: StateTraits(*each) for each in states}
-    return Descriptor(options, traits, *flags)
+    carried = options[first_carried:] if first_carried else []
+    return Descriptor(options, traits, *flags, carried)
 
 
 def op_options(rule: str, **values: float) -> list[float]:

@@ -15,15 +15,13 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from fused_optim import _dtypes, _fallback, _state
 from fused_optim._checkpoint import WithCheckpoints
 from fused_optim._foresight import Foresight, has_products
-from fused_optim._rule import Group, Rule, step_groups
+from fused_optim._rule import COPY_OF, COUNTED, Group, Rule, step_groups
 from fused_optim._weights import WithWeights
 from fused_optim._window import WithWindow
 
 # A change that must happen if and only if an update does. It must run no Python code, so that
 # Ctrl-C cannot come between them: `functools.partial` of `dict.update` or `Tensor.add_`, say.
 Commit = Callable[[], object]
-# In the copy of a group that a rule reads, if the group's count already includes this step.
-COUNTED = "step_is_counted"
 
 
 class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
@@ -108,15 +106,21 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
         part = {"params": params, "param_names": ()}
         if begins_step:
             begin = partial(setattr, self, "_step_is_begun", True)
-            self._step_groups(self._holder_of([group], part), [*self._count_step(), begin])
+            holder = self._holder_of([group], part)
+            # The other groups' carried options advance now too.
+            holder.param_groups += [
+                other | {"params": [], "param_names": (), COPY_OF: other}
+                for other in self.param_groups
+                if other is not group and self._member_of(other)._rule.carried
+            ]
+            self._step_groups(holder, [*self._count_step(), begin])
         else:
             self._step_groups(self._holder_of([group], {**part, COUNTED: True}))
 
     def _holder_of(self, groups: list[Group], changes: Group) -> SimpleNamespace:
         """Stands in for the optimizer in the native call, with changed copies of `groups`."""
-        return SimpleNamespace(
-            **vars(self) | {"param_groups": [group | changes for group in groups]}
-        )
+        copies = [{COPY_OF: group} | group | changes for group in groups]
+        return SimpleNamespace(**vars(self) | {"param_groups": copies})
 
     def _step_groups(self, holder: Any, commits: Sequence[Commit] = ()) -> None:
         """Steps `holder.param_groups`: the optimizer's own, or copies of a part of them."""

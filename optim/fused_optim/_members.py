@@ -77,6 +77,15 @@ def check_member(index: int, member: Any) -> None:
         )
 
 
+def check_sums(members: tuple[FusedOptimizer, ...]) -> None:
+    summing = [type(each).__name__ for each in members if each._rule.sums_over_all]
+    if len(summing) > 1:
+        raise ValueError(
+            f"fused_optim: only one member may be a {summing[0]}, which learns from all its "
+            "parameters together. Give it several groups instead."
+        )
+
+
 def check_disjoint(groups: list[Group]) -> None:
     owners: dict[torch.Tensor, int] = {}
     for group in groups:
@@ -99,6 +108,7 @@ def enrol(combined: FusedOptimizer, index: int, member: FusedOptimizer) -> None:
     member.param_groups = [g for g in combined.param_groups if combined._member_of(g) is member]
     vars(member).update(
         {method: partial(_refuse, name) for method, name in _WHOLE_ONLY.items()},
+        _whole=weakref.ref(combined),
         state=StateShare(combined.state, member.param_groups),
         add_param_group=partial(_add_param_group, weakref.proxy(combined), index),
     )

@@ -166,7 +166,10 @@ class WithRanks(OptimizerBase):
             self._check_not_replaced_by_buffers()
         self._check_forms([(group, param) for group, param, _ in missing] or self._all_params())
         if option := next(filter(self.param_groups[0].get, _TAKE_NORM), None):
-            self._check_norm(option)
+            self._check_norm(option, f"turn {option} off")
+        for member in {self._member_of(group) for group in self.param_groups}:
+            if member._rule.sums_over_all:
+                self._check_norm(type(member).__name__, "use another optimizer")
 
     def _watch_for_no_sync(self) -> None:
         # ZeRO loads a checkpoint's options without a call to this optimizer.
@@ -185,7 +188,10 @@ class WithRanks(OptimizerBase):
             member, params = self._member_of(group), group["params"]
             if not _is_one_vector(params) or params[0] in set(member._given_vectors):
                 continue
-            unfit = [type(member).__name__] if member._rule.needs_whole_tensors else []
+            rule = member._rule.for_group(group)
+            # A schedule-free optimizer could not put its average into the model.
+            needs_model = rule.needs_whole_tensors or rule.sums_over_all or hasattr(member, "eval")
+            unfit = [type(member).__name__] if needs_model else []
             if unfit := unfit or list(filter(group.get, (*_TAKE_NORM, "ema_decay"))):
                 raise RuntimeError(
                     f"fused_optim: {unfit[0]} needs the model's own tensors, but DeepSpeed gives "
@@ -197,9 +203,11 @@ class WithRanks(OptimizerBase):
         placement = Placement((param for _, param in params), self._zero())
         for group, param in params:
             member = self._member_of(group)
-            if member._rule.needs_whole_tensors and (reason := placement.why_not_whole(param)):
+            rule = member._rule.for_group(group)
+            if rule.needs_whole_tensors and (reason := placement.why_not_whole(param)):
+                name = type(member).__name__ + ("" if rule is member._rule else " with caution")
                 raise RuntimeError(
-                    f"fused_optim: {type(member).__name__} needs whole tensors, and cannot step "
+                    f"fused_optim: {name} needs whole tensors, and cannot step "
                     f"{_state.name_among(self.param_groups, param)}: {reason}. Shard with "
                     "fully_shard or other DTensors, or use an elementwise optimizer such as AdamW."
                 )
@@ -209,11 +217,11 @@ class WithRanks(OptimizerBase):
                     "FullyShardedDataParallel, which could not save its blocks. Use torch.bfloat16."
                 )
 
-    def _check_norm(self, option: str) -> None:
+    def _check_norm(self, option: str, remedy: str) -> None:
         if has_parallel_experts():
             raise ValueError(
                 f"fused_optim: {option} cannot be used with Megatron's expert parallelism, where "
-                "no one group holds each gradient once. Turn it off, and let Megatron clip."
+                f"no one group holds each gradient once. Let Megatron clip, and {remedy}."
             )
         placement = Placement((param for _, param in self._all_params()), self._zero())
         ranks = ranks_of(self._norm_group.group) if self._norm_group else None
@@ -221,7 +229,7 @@ class WithRanks(OptimizerBase):
             raise ValueError(
                 f"fused_optim: {option} cannot be used {where} without a norm_group of all the "
                 "ranks that hold other gradients of the model, since each rank would see only a "
-                f"part of the norm. Pass norm_group=, or turn {option} off. Nothing was changed."
+                f"part of the norm. Pass norm_group=, or {remedy}. Nothing was changed."
             )
         if self._norm_group and ranks:
             if (param := placement.find_ambiguous(ranks)) is not None:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fused_optim._descriptors import describe
@@ -31,9 +32,16 @@ def constant(value: float) -> Source:
 
 
 BETAS = {"beta1": Source("betas", 0), "beta2": Source("betas", 1)}
+THREE_BETAS = {**BETAS, "beta3": Source("betas", 2)}
+DECOUPLED = {"decoupled_weight_decay": constant(True)}
+
+# In the copy of a group that a rule reads: whether the group's count already includes this step,
+# and the group itself, which has the carried options.
+COUNTED, COPY_OF = "step_is_counted", "copy_of"
 
 # A key that a class does not take may be left in a group by another optimizer, and is not read.
 _COMMON = {"maximize": optional("maximize"), "decoupled_weight_decay": constant(False)}
+_COMMON[COUNTED] = optional(COUNTED)
 # Forms of a rule that only other front ends ask for.
 _COMMON |= dict.fromkeys(
     (
@@ -72,6 +80,7 @@ class Rule(_C.Binding):
 
     `added` are state keys that torch's namesake lacks, and that a checkpoint therefore may lack.
     `lists` gives a group's options of many numbers, in the order of the rule's header.
+    `variant` is a group key, and the rule that serves the groups in which it is true.
     """
 
     def __init__(
@@ -81,10 +90,20 @@ class Rule(_C.Binding):
         stages: Mapping[str, Source] = {},
         added: frozenset[str] = frozenset(),
         lists: Callable[[Group], Sequence[Sequence[float]]] | None = None,
+        variant: tuple[str, str] | None = None,
     ) -> None:
-        options, self.states, self.needs_whole_tensors, self.has_products = describe(name)
+        about = describe(name)
+        options, self.states, self.carried = about.options, about.states, about.carried
+        self.needs_whole_tensors = about.needs_whole_tensors
+        self.has_products, self.sums_over_all = about.has_products, about.sums_over_all
         by_name = {option: Source(option) for option in options}
-        super().__init__(name, {**by_name, **_COMMON, **sources, **_STAGES, **stages}, lists)
+        chosen = {**by_name, **_COMMON, **sources}
+        super().__init__(name, {**chosen, **_STAGES, **stages}, lists)
+        # Those that a group must have.
+        self.group_keys = {chosen[each].key for each in options if chosen[each].fallback is None}
+        self._variant = variant and (variant[0], Rule(variant[1], sources, stages, added))
+        if self._variant:
+            self._set_variant(*self._variant)
         self.arrays = frozenset(key for key, traits in self.states.items() if traits.is_array)
         self.counters = frozenset(self.states) - self.arrays
         # For the key of each array's int8 scales, its own.
@@ -99,6 +118,9 @@ class Rule(_C.Binding):
         self._required = [
             frozenset(traits.key for traits in required if traits.is_for(dims)) for dims in (1, 2)
         ]
+
+    def for_group(self, group: Group) -> "Rule":
+        return self._variant[1] if self._variant and group.get(self._variant[0]) else self
 
     def required(self, dims: int) -> frozenset[str]:
         """The state that a stepped parameter of this rank has under any options."""
@@ -119,6 +141,16 @@ class Helpers:
     def name_of(group: Group, group_index: int, param: Tensor, earlier_listings: int) -> str:
         places = [index for index, other in enumerate(group["params"]) if other is param]
         return parameter_name(group, group_index, places[earlier_listings])
+
+    @staticmethod
+    def number_on(value: float | Tensor, device: torch.device) -> Tensor:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "fused_optim: run one step before capturing a CUDA graph, "
+                "or every replay would reset the groups' counts"
+            )
+        with torch.inference_mode(False):
+            return torch.zeros((), dtype=torch.float64, device=device).fill_(value)
 
     @staticmethod
     def dtensor_type() -> type | tuple[()]:

@@ -65,6 +65,11 @@ def main_loop(code):
     )
 
 
+def is_of(name, *rules):
+    listed = re.findall(r"X\((\w+)\)", (ROOT / "csrc/rules/list.h").read_text())
+    return any(f"ILi{listed.index(rule)}E" in name for rule in rules)
+
+
 def test_no_kernel_spills_registers():
     assert [
         name for name, code in per_kernel("-sass").items() if re.search(r"\b(STL|LDL)\b", code)
@@ -81,14 +86,15 @@ def test_main_loops_move_128_bits_at_a_time():
         loads, stores = loop.count("LDG.E.128"), loop.count("STG.E.128")
         if "Lb1E" in name:  # it measures
             assert loads >= 1, name
+        elif is_of(name, "prodigy"):  # its first update stores p0, which no update loads
+            assert min(loads, stores) >= 1, name
         else:
             assert loads >= stores >= 1, name
 
 
 def looks_up_tables(name):
-    """Sparse rows and Adafactor's factors are found by division, and read from small tables."""
-    rules = re.findall(r"X\((\w+)\)", (ROOT / "csrc/rules/list.h").read_text())
-    return re.search(f"mixed|f64|ILi{rules.index('adafactor')}E", name)
+    """Sparse rows and rows' factors are found by division, and read from small tables."""
+    return re.search("mixed|f64", name) or is_of(name, "adafactor", "rowwise_adagrad")
 
 
 def test_only_unaligned_weights_and_gradients_move_in_narrower_parts():

@@ -5,7 +5,7 @@ import torch
 import yaml
 
 import fused_optim
-from cases import every_optimizer
+from cases import ONE_EACH
 from composed import ALL
 from copies import COPIES, through_a_file
 from helpers import assert_identical, clones, make_params, params_of, set_grads, snapshot, train
@@ -22,7 +22,9 @@ def in_groups(params):
     return [{"params": [param], **storage} for param, storage in zip(params, STORAGES, strict=True)]
 
 
-@every_optimizer
+@pytest.mark.parametrize(
+    "case", [case for case in ONE_EACH if not case.joins_tensors], ids=lambda case: case.name
+)
 def test_each_group_steps_as_an_optimizer_with_its_storage_would(case, device, request):
     if case.takes_sums and "cuda" in request.node.callspec.params["device"]:
         pytest.skip("on a GPU, int8 state in other tensors changes the order of a sum")

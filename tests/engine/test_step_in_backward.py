@@ -16,7 +16,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import fused_optim
-from cases import every_optimizer
+from cases import ONE_EACH
 from fused_optim import apex, step_in_backward
 from helpers import assert_identical, make_params, snapshot
 
@@ -35,7 +35,9 @@ class Tied(nn.Module):
 
 
 @pytest.mark.filterwarnings("error")
-@every_optimizer
+@pytest.mark.parametrize(
+    "case", [case for case in ONE_EACH if not case.joins_tensors], ids=lambda case: case.name
+)
 def test_equals_ordinary_steps(case, device):
     models = [model := Tied().to(device), copy.deepcopy(model)]
     early, ordinary = (case.ours(each.parameters(), max_grad_value=0.05) for each in models)

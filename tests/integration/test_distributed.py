@@ -54,6 +54,8 @@ def dtensors_match(case, stages, mesh_shape=None):
     single = make_params(place(), torch.float64, [(7, 6), (1, 9), (6, 5), (4, 4), (3, 8)])
     if case.name == "Adafactor":
         placements = [[Replicate()]] * 4
+    elif case.name == "RowwiseAdagrad":
+        placements = [[Shard(0)]] * 3 + [[Replicate()]]
     elif mesh.ndim == 1:
         placements = [[Shard(0)], [Shard(0)], [Shard(1)], [Replicate()]]
     else:

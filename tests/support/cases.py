@@ -22,22 +22,41 @@ class Case:
 
     @property
     def has_namesake(self):
-        return hasattr(torch.optim, self.name) and "eps_inside_sqrt" not in self.options
+        return hasattr(torch.optim, self.name) and self.options.keys().isdisjoint(
+            ("eps_inside_sqrt", "cautious")
+        )
 
     @property
     def takes_complex(self):
-        return self.name != "Adafactor"
+        return self.name not in ("Adafactor", "RowwiseAdagrad")
 
     @property
     def takes_sums(self):
         """The order of a sum, and so its last bit, depends on the back end and the layout."""
-        return self.name in ("LAMB", "NovoGrad", "Adafactor")
+        return self.name in (
+            "LAMB",
+            "NovoGrad",
+            "Adafactor",
+            "StableAdamW",
+            "Prodigy",
+            "RowwiseAdagrad",
+        )
+
+    @property
+    def joins_tensors(self):
+        """Each tensor's step depends on all the others."""
+        return self.name == "Prodigy"
 
     def ours(self, params, **more):
-        return getattr(fused_optim, self.name)(params, **(self.options | more))
+        optimizer = getattr(fused_optim, self.name)(params, **(self.options | more))
+        if self.name.startswith("ScheduleFree"):
+            optimizer.train()
+        return optimizer
 
     def oracle(self, params, **more):
         """Torch's for-loop code, or a formula where torch has none."""
+        if self.name == "Prodigy":
+            return references.Prodigy(params, **(self.options | more))
         if not self.has_namesake:
             return references.Reference(self.name, params, **(self.options | more))
         cls = getattr(references, self.name, getattr(torch.optim, self.name))
@@ -67,6 +86,7 @@ CASES = [
         {"betas": (0.0, 0.5), "eps": 0.1},
         {"betas": (0.8, 0.7), "amsgrad": True},
     ),
+    Case("AdamW", {"lr": 0.02, "cautious": True}),
     *_cases("AdamW", {"lr": 0.02}, {"amsgrad": True, "betas": (0.9, 0.8)}),
     *_cases(
         "Adagrad", {"lr": 0.1}, {"lr_decay": 0.2, "initial_accumulator_value": 0.5, "eps": 0.1}
@@ -135,6 +155,17 @@ CASES = [
         {"norm_type": 0, "eps": 0.1},
         {"reg_inside_moment": True, "weight_decay": 0.1},
     ),
+    # test_ported.py has every option of these, against the libraries that they follow.
+    Case("ADOPT", {"lr": 0.02, "weight_decay": 0.1, "maximize": True}),
+    Case("AdEMAMix", {"lr": 0.02, "betas": (0.8, 0.9, 0.95), "t_alpha": 4}),
+    Case("StableAdamW", {"lr": 0.02}),
+    Case("ScheduleFreeSGD", {"lr": 0.05}),
+    Case("ScheduleFreeAdamW", {"lr": 0.02, "weight_decay": 0.1, "warmup_steps": 2}),
+    Case("Adan", {"lr": 0.02, "weight_decay": 0.1, "cautious": True}),
+    Case(
+        "Prodigy", {"lr": 0.5, "d0": 0.02, "d_coef": 8.0, "growth_rate": 1.05, "weight_decay": 0.1}
+    ),
+    Case("RowwiseAdagrad", {"lr": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.25}),
 ]
 # Muon takes only matrices and iterates in bf16, so test_muon.py has its cases.
 # The last case of each optimizer, which has the most state.

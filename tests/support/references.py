@@ -1,5 +1,8 @@
 """Oracles for what torch lacks: the published formulas, to be run in float64."""
 
+import inspect
+import itertools
+
 import torch
 
 
@@ -103,7 +106,131 @@ def novograd(
     return p - lr * (m / c1 if reg_inside_moment else m / c1 / d + weight_decay * p)
 
 
-FORMULAS = {"RMSprop": rmsprop, "Lion": lion, "Ftrl": ftrl, "LAMB": lamb, "NovoGrad": novograd}
+def average(s, key, beta, sample):
+    s[key] = beta * s.get(key, 0) + (1 - beta) * sample
+    return s[key]
+
+
+def with_caution(m, g):
+    agrees = (m * g > 0).to(m.dtype)
+    return m * agrees / agrees.mean().clamp(min=1e-3)
+
+
+def cautious_adamw(p, g, s, lr, cautious, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01):
+    c1, c2 = corrections(s, betas, True)
+    m, v = average(s, "exp_avg", betas[0], g), average(s, "exp_avg_sq", betas[1], g**2)
+    return p * (1 - lr * weight_decay) - lr * with_caution(m, g) / c1 / ((v / c2).sqrt() + eps)
+
+
+def adopt(p, g, s, lr, betas=(0.9, 0.9999), eps=1e-6, clip_exp=0.333, weight_decay=0):
+    g = g + weight_decay * p
+    if s["step"] == 1:
+        s["exp_avg_sq"] = g**2
+        return p
+    limit = (s["step"] - 1) ** clip_exp
+    normed = (g / s["exp_avg_sq"].sqrt().clamp(min=eps)).clamp(-limit, limit)
+    average(s, "exp_avg_sq", betas[1], g**2)
+    return p - lr * average(s, "exp_avg", betas[0], normed)
+
+
+def ademamix(p, g, s, lr, betas, t_alpha, alpha=5.0, eps=1e-8, weight_decay=0.01):
+    c1, c2, _ = corrections(s, betas, True)
+    m, v = average(s, "exp_avg", betas[0], g), average(s, "exp_avg_sq", betas[1], g**2)
+    slow = alpha * min(s["step"] / t_alpha, 1) * average(s, "exp_avg_slow", betas[2], g)
+    return p * (1 - lr * weight_decay) - lr * (m / c1 + slow) / ((v / c2).sqrt() + eps)
+
+
+def rowwise_adagrad(p, g, s, lr, eps=1e-8, weight_decay=0, initial_accumulator_value=0):
+    squares = (g**2).mean(-1, keepdim=True).nan_to_num() if g.dim() > 1 else g**2
+    s["sum"] = s.get("sum", initial_accumulator_value) + squares
+    moved = p * (1 - lr * weight_decay) - lr * g / (s["sum"].sqrt() + eps)
+    return torch.where(squares == 0, p, moved)
+
+
+# These also take `rates`: the lr of each step so far, even those that gave p no gradient.
+
+
+def adan(p, g, s, rates, lr, cautious, betas=(0.98, 0.92, 0.99), eps=1e-8, weight_decay=0):
+    c1, c2, c3 = (1 - beta ** len(rates) for beta in betas)
+    change, s["neg_pre_grad"] = g + s.get("neg_pre_grad", -g), -g
+    m, d = average(s, "exp_avg", betas[0], g), average(s, "exp_avg_diff", betas[1], change)
+    n = average(s, "exp_avg_sq", betas[2], (g + betas[1] * change) ** 2)
+    direction = (with_caution(m, g) / c1 + betas[1] * d / c2) / ((n / c3).sqrt() + eps)
+    return (p - lr * direction) / (1 + lr * weight_decay)
+
+
+def stable_adamw(p, g, s, rates, lr, betas=(0.9, 0.99), eps=1e-6, weight_decay=0.01):
+    b1, b2 = ((beta - beta ** len(rates)) / (1 - beta ** len(rates)) for beta in betas)
+    m, v = average(s, "exp_avg", b1, g), average(s, "exp_avg_sq", b2, g**2)
+    lr /= max(1, float((g**2 / v.clamp(min=eps**2)).mean().sqrt()))
+    return p * (1 - lr * weight_decay) - lr * m / (v.sqrt() + eps)
+
+
+def schedule_free_sgd(y, g, s, rates, lr, momentum=0.9, weight_decay=0, warmup_steps=1):
+    rates = [rate * min(1, k / warmup_steps) for k, rate in enumerate(rates, 1)]
+    weights = [peak**2 for peak in itertools.accumulate(rates, max)]
+    x = torch.lerp(z := s.get("z", y), y, 1 / momentum)
+    z = s["z"] = z - rates[-1] * (g + weight_decay * y)
+    return z.lerp(x.lerp(z, weights[-1] / (sum(weights) or 1)), momentum)
+
+
+def schedule_free_adamw(y, g, s, rates, lr, betas=(0.9, 0.999), eps=1e-8, **options):
+    v = average(s, "exp_avg_sq", betas[1], g**2) / (1 - betas[1] ** len(rates))
+    return schedule_free_sgd(y, g / (v.sqrt() + eps), s, rates, lr, betas[0], **options)
+
+
+FORMULAS = {
+    "RMSprop": rmsprop,
+    "Lion": lion,
+    "Ftrl": ftrl,
+    "LAMB": lamb,
+    "NovoGrad": novograd,
+    "AdamW": cautious_adamw,
+    "ADOPT": adopt,
+    "AdEMAMix": ademamix,
+    "RowwiseAdagrad": rowwise_adagrad,
+    "Adan": adan,
+    "StableAdamW": stable_adamw,
+    "ScheduleFreeSGD": schedule_free_sgd,
+    "ScheduleFreeAdamW": schedule_free_adamw,
+}
+
+
+def as_pairs(x):
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
+class Prodigy(torch.optim.Optimizer):
+    """Unlike prodigyopt's, it takes complex numbers and several rates."""
+
+    def __init__(self, params, lr, d0, d_coef, growth_rate, weight_decay, maximize=False):
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "maximize": maximize})
+        self.d = self.d_max = self.d0 = d0
+        self.d_coef, self.growth_rate, self.numerator = d_coef, growth_rate, 0
+
+    @torch.no_grad()
+    def step(self):
+        d, beta3, progress, size, moves = self.d, 0.999**0.5, 0, 0, []
+        for group in self.param_groups:
+            weight = d * d / self.d0 * group["lr"]
+            for param in (each for each in group["params"] if each.grad is not None):
+                p, s = as_pairs(param), self.state[param]
+                g = as_pairs(param.grad) * (-1 if group["maximize"] else 1)
+                progress += weight * float((g * (s.setdefault("p0", p.clone()) - p)).sum())
+                s["s"] = beta3 * s.get("s", 0) + weight * g
+                size += float(s["s"].abs().sum())
+                m, v = (
+                    average(s, "exp_avg", 0.9, d * g),
+                    average(s, "exp_avg_sq", 0.999, (d * g) ** 2),
+                )
+                moves.append((p, m, v, d * group["lr"], group["weight_decay"]))
+        if size == 0:
+            return
+        self.numerator = beta3 * self.numerator + progress
+        self.d_max = max(self.d_max, estimate := self.d_coef * self.numerator / size)
+        self.d = min(self.d_max, (max(d, estimate) if d == self.d0 else d) * self.growth_rate)
+        for p, m, v, rate, decay in moves:
+            p.copy_(p * (1 - rate * decay) - rate * m / (v.sqrt() + self.d * 1e-8))
 
 
 class Adafactor(torch.optim.Adafactor):
@@ -130,6 +257,8 @@ class Reference(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for group in self.param_groups:
+            if "rates" in inspect.signature(self.formula).parameters:
+                group["rates"] = [*group.get("rates", ()), group["lr"]]
             options = {
                 key: value
                 for key, value in group.items()
@@ -140,9 +269,7 @@ class Reference(torch.optim.Optimizer):
                 if param.grad is not None:
                     state = self.state[param]
                     state["step"] = state.get("step", 0) + 1
-                    p, g = (
-                        torch.view_as_real(x) if x.is_complex() else x for x in (param, param.grad)
-                    )
+                    p, g = as_pairs(param), as_pairs(param.grad)
                     p.copy_(self.formula(p.clone(), sign * g, state, **options))
 
 

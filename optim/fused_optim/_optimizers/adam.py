@@ -5,14 +5,17 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim._engine import FusedOptimizer
+from fused_optim._optimizers.caution import WithCaution
 from fused_optim._options import Options
 from fused_optim._rule import BETAS, Rule, optional
+
+_SOURCES = {**BETAS, "decoupled_weight_decay": optional("decoupled_weight_decay")}
 
 
 class Adam(FusedOptimizer, torch.optim.Adam):
     """`torch.optim.Adam`, fused."""
 
-    _rule = Rule("adam", {**BETAS, "decoupled_weight_decay": optional("decoupled_weight_decay")})
+    _rule = Rule("adam", _SOURCES)
     _counts_empty_step = True
 
     def __init__(
@@ -49,8 +52,15 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         self._set_options(options)
 
 
-class AdamW(Adam, torch.optim.AdamW):
-    """`torch.optim.AdamW`, fused."""
+class AdamW(WithCaution, Adam, torch.optim.AdamW):
+    """`torch.optim.AdamW`, fused.
+
+    Args:
+        cautious: steps only where the momentum agrees in sign with the gradient, and that much
+            further (Liang et al., 2024, "Cautious Optimizers"), as timm's `caution`.
+    """
+
+    _rule = Rule("adam", _SOURCES, variant=("cautious", "cautious_adam"))
 
     def __init__(
         self,
@@ -66,6 +76,7 @@ class AdamW(Adam, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        cautious: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super(Adam, self).__init__(
@@ -81,4 +92,4 @@ class AdamW(Adam, torch.optim.AdamW):
             differentiable=differentiable,
             fused=fused,
         )
-        self._set_options(options)
+        self._set_options(options, cautious=cautious)

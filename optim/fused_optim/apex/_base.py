@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim._checkpoint import has_same_sizes
-from fused_optim._engine import COUNTED, Commit, FusedOptimizer
+from fused_optim._engine import Commit, FusedOptimizer
 from fused_optim._options import Stages, check_range
-from fused_optim._rule import Group, Rule, Source
+from fused_optim._rule import COUNTED, Group, Rule, Source
 from fused_optim._state import State
 
 # One group of a checkpoint: its options, and each parameter that has state, with that state.

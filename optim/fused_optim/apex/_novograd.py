@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim import _dtypes
-from fused_optim._engine import COUNTED, Commit
+from fused_optim._engine import Commit
 from fused_optim._optimizers.lamb import OWN_DECAY
-from fused_optim._rule import Group, Rule, constant
+from fused_optim._rule import COUNTED, Group, Rule, constant
 from fused_optim._state import State
 from fused_optim.apex import amp_C
 from fused_optim.apex._base import (
