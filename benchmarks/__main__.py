@@ -54,8 +54,8 @@ def measure(
 def describe(row: dict[str, Any]) -> str:
     ours, peer = row["seconds"]["ours"], row["seconds"][row["peer"]]
     line = (
-        f"{row['optimizer']:<16}{row['dtype']:<10}{row['workload']:<10}{ours['wall'] * 1e3:>10.4f}"
-        f"{peer['wall'] * 1e3:>11.4f} {row['peer']:<9}"
+        f"{row['optimizer']:<18}{row['dtype']:<10}{row['workload']:<10}{ours['wall'] * 1e3:>10.4f}"
+        f"{peer['wall'] * 1e3:>11.4f} {row['peer']:<18}"
         f"{row['ratio']:>7.2f}x{row['share_of_floor']:>7.0%}"
     )
     if ours["device"] is None:
@@ -100,8 +100,8 @@ def main() -> None:
     machine = {"torch": torch.__version__, "device": processor, "threads": args.threads}
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
     print(
-        f"{'optimizer':<16}{'dtype':<10}{'workload':<10}"
-        f"{'ours, ms':>10}{'peer, ms':>11}{'ratio':>18}{'floor':>7}"
+        f"{'optimizer':<18}{'dtype':<10}{'workload':<10}"
+        f"{'ours, ms':>10}{'peer, ms':>11}{'ratio':>27}{'floor':>7}"
     )
     rows = []
     for name in args.optimizer:

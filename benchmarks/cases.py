@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import fused_optim
-from benchmarks import transcriptions
+from benchmarks import libraries, transcriptions
 from benchmarks.floor import Sweep
 from benchmarks.workloads import Shapes
 
@@ -72,12 +72,19 @@ class Case:
         optimizer: torch.optim.Optimizer = getattr(fused_optim, self.optimizer)(
             self._groups(params), **self.options, **self.stages
         )
-        return optimizer
+        return libraries.training(optimizer)
 
     def peers(self, compiled: bool) -> dict[str, Maker]:
-        """Each path that torch has for this optimizer; a foreach transcription if it has none."""
-        if not hasattr(torch.optim, self.optimizer):
-            return {"foreach": transcriptions.BY_NAME[self.optimizer]}
+        """Each path that torch has for this optimizer, or else that other libraries have."""
+        if self.optimizer in transcriptions.BY_NAME:
+            return {"transcribed": transcriptions.BY_NAME[self.optimizer]}
+        if not hasattr(torch.optim, self.optimizer) or self.options.get("cautious"):
+
+            def stepper(make: Callable[[Any], torch.optim.Optimizer]) -> Maker:
+                return lambda params: libraries.training(make(self._groups(params))).step
+
+            found = libraries.peers(self.optimizer, self.options)
+            return {name: stepper(make) for name, make in found.items()}
         cls = getattr(torch.optim, self.optimizer)
         known = inspect.signature(cls).parameters
         paths = {
@@ -139,11 +146,21 @@ class Case:
         param = max(
             (param for each in optimizer.param_groups for param in each["params"]), key=torch.numel
         )
-        size, arrays = param.itemsize, optimizer.state.get(param, {}).values()
-        state = sum(array.itemsize for array in arrays if array.shape == param.shape)
+        size, arrays = param.itemsize, optimizer.state.get(param, {}).items()
+        sizes = {key: array.itemsize for key, array in arrays if array.shape == param.shape}
+        first_weights = sizes.pop("p0", 0)  # Prodigy's update leaves them alone
+        state, first, second = (
+            sum(sizes.values()),
+            sizes.get("exp_avg", 0),
+            sizes.get("exp_avg_sq", 0),
+        )
         update = Sweep(read=2 * size + state, written=size + state)
         gradients = [Sweep(size, 0)] if group.get("max_grad_norm") else []
+        if group.get("cautious"):
+            gradients.append(Sweep(size + first + second * (self.optimizer == "ADOPT"), 0))
         return gradients + {
+            "StableAdamW": [Sweep(size + second, 0), update],
+            "Prodigy": [Sweep(2 * size + sizes.get("s", 0) + first_weights, 0), update],
             "LAMB": [Sweep(2 * size + state, state), Sweep(size + state, size)],
             "NovoGrad": [Sweep(size, 0), update],
             "Adafactor": [Sweep(size, 0), Sweep(2 * size, 0), update],
@@ -152,12 +169,21 @@ class Case:
 
 _PLAIN = (
     "Adam AdamW Adagrad RMSprop Adadelta Adamax NAdam RAdam Rprop ASGD "
-    "Lion Ftrl LAMB NovoGrad Adafactor Muon"
+    "Ftrl LAMB NovoGrad Adafactor Muon "
+    "ADOPT Adan AdEMAMix ScheduleFreeAdamW ScheduleFreeSGD RowwiseAdagrad"
 )
 CASES = {
     "SGD": Case("SGD", {"momentum": 0.9}),
     "SGD-plain": Case("SGD"),
     **{name: Case(name) for name in _PLAIN.split()},
+    "Lion": Case("Lion", {"lr": 1e-4}),
+    "StableAdamW": Case("StableAdamW", {"lr": 1e-3}),
+    # The same gradient at every step would drive d to infinity.
+    "Prodigy": Case("Prodigy", {"growth_rate": 1.0}),
+    **{
+        f"{name}+caution": Case(name, {"cautious": True})
+        for name in ("AdamW", "Lion", "ADOPT", "Adan")
+    },
     "AdamW+clip": Case("AdamW", stages={"max_grad_norm": 0.5}),
     "AdamW+clip+EMA": Case("AdamW", stages={"max_grad_norm": 0.5, "ema_decay": 0.999}),
 }

@@ -42,6 +42,15 @@ def main() -> None:
             f"{name:<12}{ours:>10.3f}{peer:>11.3f}{peer / ours:>7.1f}x{larger:>27.3f}", flush=True
         )
         del steps
+    optimizers = {
+        name: getattr(fused_optim, name)([table])
+        for name, table in zip(("Adagrad", "RowwiseAdagrad"), tables, strict=False)
+    }
+    times = race({name: each.step for name, each in optimizers.items()}, args.device, 21)
+    print(f"\n{'':<16}{'ours, ms':>10}{'state, MB':>11}")
+    for (name, optimizer), table in zip(optimizers.items(), tables, strict=False):
+        megabytes = optimizer.state[table]["sum"].nbytes / 1e6
+        print(f"{name:<16}{times[name].wall * 1e3:>10.3f}{megabytes:>11.1f}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
-"""Peers for the rules that torch lacks: their defaults, written with torch's foreach ops."""
+"""Peers for the rules that no library has as a torch optimizer: their defaults, in torch's ops."""
 
-import itertools
 from collections.abc import Callable
 
 import torch
@@ -12,18 +11,6 @@ Step = Callable[[], object]
 def _parts(params: Tensors, *starts: float) -> list[Tensors]:
     weights, grads = [p.detach() for p in params], [p.grad for p in params if p.grad is not None]
     return [weights, grads, *([torch.full_like(p, start) for p in weights] for start in starts)]
-
-
-def lion(params: Tensors) -> Step:
-    weights, grads, momenta = _parts(params, 0)
-
-    def step() -> None:
-        blends = torch._foreach_lerp(momenta, grads, 0.1)
-        torch._foreach_sign_(blends)
-        torch._foreach_add_(weights, blends, alpha=-1e-4)
-        torch._foreach_lerp_(momenta, grads, 0.01)
-
-    return step
 
 
 def ftrl(params: Tensors, lr: float = 1e-3) -> Step:
@@ -42,45 +29,18 @@ def ftrl(params: Tensors, lr: float = 1e-3) -> Step:
     return step
 
 
-def lamb(params: Tensors) -> Step:
-    weights, grads, means, squares = _parts(params, 0, 0)
-    counts = itertools.count(1)
+def rowwise_adagrad(params: Tensors) -> Step:
+    """FBGEMM has it only inside its embedding tables."""
+    weights, grads = ([x.unsqueeze(-1) if x.dim() < 2 else x for x in xs] for xs in _parts(params))
+    sums = [weight.new_zeros(*weight.shape[:-1], 1) for weight in weights]
 
     def step() -> None:
-        count = next(counts)
-        torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
-        torch._foreach_lerp_(means, grads, 0.1)
-        torch._foreach_mul_(squares, 0.999)
-        torch._foreach_addcmul_(squares, grads, grads, value=0.001)
-        roots, correction = torch._foreach_sqrt(squares), (1 - 0.999**count) ** 0.5
-        torch._foreach_add_(roots, 1e-6 * correction)
-        directions = torch._foreach_mul(weights, 0.01)
-        torch._foreach_addcdiv_(directions, means, roots, value=correction / (1 - 0.9**count))
-        ratios = torch.stack(torch._foreach_norm(weights)) / torch.stack(
-            torch._foreach_norm(directions)
-        )
-        torch._foreach_addcmul_(weights, directions, ratios.unbind(), value=-1e-3)
+        for weight, grad, total in zip(weights, grads, sums, strict=True):
+            norms = torch.linalg.vector_norm(grad, dim=-1, keepdim=True)
+            total.addcmul_(norms, norms, value=1 / grad.size(-1))
+            weight.addcdiv_(grad, total.sqrt().add_(1e-8), value=-1e-2)
 
     return step
 
 
-def novograd(params: Tensors) -> Step:
-    weights, grads, means = _parts(params, 0)
-    squared_norms, counts = torch.stack(torch._foreach_norm(grads)).square(), itertools.count(1)
-
-    def step() -> None:
-        count = next(counts)
-        squared_norms.lerp_(torch.stack(torch._foreach_norm(grads)).square(), 0.001)
-        divisors = (squared_norms / (1 - 0.999**count)).sqrt() + 1e-8
-        torch._foreach_lerp_(means, grads, 0.1)
-        torch._foreach_addcdiv_(weights, means, divisors.unbind(), value=-1e-3 / (1 - 0.9**count))
-
-    return step
-
-
-BY_NAME: dict[str, Callable[[Tensors], Step]] = {
-    "Lion": lion,
-    "Ftrl": ftrl,
-    "LAMB": lamb,
-    "NovoGrad": novograd,
-}
+BY_NAME: dict[str, Callable[[Tensors], Step]] = {"Ftrl": ftrl, "RowwiseAdagrad": rowwise_adagrad}
