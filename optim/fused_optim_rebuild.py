@@ -117,6 +117,8 @@ def find_glue(torch: Torch) -> Path | None:
 
 
 def _check_tools() -> None:
+    if not (PACKAGE / LIBRARY).exists():
+        raise BuildError(f"there is no {PACKAGE / LIBRARY} to link with. Install the package first")
     if not shutil.which(compiler := cxx()[0]):
         raise BuildError(f"there is no {compiler}. Install it, or name a C++20 compiler in CXX")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():

@@ -27,6 +27,11 @@ SANITIZED_TESTS = [
     " or ".join(SANITIZED.values()),
 ]
 REPORTED_LINES = 120
+# Without them, torch's own code would pass many of the tests in their place.
+HAS_KERNELS = (
+    "import sys, torch; from fused_optim._native import _C; "
+    "sys.exit(_C.why_no_kernels(torch.device('cuda', 0)))"
+)
 
 
 def commands(rehearse: bool, out: Path) -> dict[str, list[list[str]]]:
@@ -67,6 +72,7 @@ def commands(rehearse: bool, out: Path) -> dict[str, list[list[str]]]:
         "build": [
             [*python, "setup.py", "--quiet", "build_ext", "--inplace"],
             [*python, "-m", "fused_optim"],
+            *([] if rehearse else [[*python, "-c", HAS_KERNELS]]),
         ],
         "test": [[*pytest, *parallel, "-m", "slow or not slow"]],
         "sanitize": [[*sanitizer, *pytest, *SANITIZED_TESTS]],
