@@ -130,6 +130,7 @@ const fo_device *Services::device(c10::Device id) {
     return &made;
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the lambdas do not run here
 const fo_services Services::table = {
     .describe =
         [](void *context, int32_t position, unsigned written, fo_param *param) {
