@@ -14,9 +14,10 @@ constexpr int RESIDENT_BLOCKS = !FO_NO_ELEMENT_STAGES                    ? 3
 constexpr int STATE_COUNTS[] = {FO_RULES(X) 0};
 #undef X
 
-/* A fourth state does not fit beside master bits. */
+/* A fourth state does not fit beside master bits, int8 or the stages' arrays. */
 template <int rule>
-constexpr int RESIDENT_CHUNKS = FO_MASTER_OR_INT8 && STATE_COUNTS[rule] > 3 ? 3 : RESIDENT_BLOCKS;
+constexpr int RESIDENT_CHUNKS =
+    FO_MASTER_OR_INT8 && STATE_COUNTS[rule] > 3 ? RESIDENT_BLOCKS - 1 : RESIDENT_BLOCKS;
 
 template <int rule, bool measuring>
 __global__ __launch_bounds__(FO_BLOCK_THREADS, RESIDENT_CHUNKS<rule>) void chunk_kernel(

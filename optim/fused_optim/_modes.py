@@ -39,7 +39,7 @@ class WithModes(PortedOptimizer):
         places = [i for i, group in enumerate(self.param_groups) if group["train_mode"] != mode]
         if not places:
             return
-        if self._whole()._averages_in_place:
+        if (self._whole() or self)._averages_in_place:
             raise RuntimeError(
                 "fused_optim: train() or eval() inside ema_weights() would be undone on leaving it"
             )

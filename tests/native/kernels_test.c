@@ -83,7 +83,8 @@ int main(int count, char **arguments) {
     for (int rule = 0; rule < fo_rule_count; rule++)
         for (int format = FO_F32; format <= FO_F16 && fo_rules[rule]->kind == FO_ELEMENTWISE;
              format++)
-            for (int int8 = 0; int8 <= (format != FO_F64); int8++)
+            for (int int8 = 0;
+                 int8 <= (format != FO_F64 && !(fo_rules[rule]->traits & FO_ROW_STATE)); int8++)
                 printf("%s %d %d %llx\n", fo_rules[rule]->name, format, int8,
                        (unsigned long long)run_rule(backend, rule, (fo_format)format, int8));
     return 0;
