@@ -73,7 +73,7 @@ FO_INLINE void mirror_tile_of(int bytes, const fo_mirror *work, int64_t tile, in
     for (int i = member; row <= column && i < FO_MIRROR_TILE * FO_MIRROR_TILE; i += members)
         mirror_block(bytes, work, tile / tiles / tiles,
                      row * FO_MIRROR_TILE + i / 8 % FO_MIRROR_TILE,
-                     column * FO_MIRROR_TILE + i / (8 * FO_MIRROR_TILE) * 8 + i % 8);
+                     column * FO_MIRROR_TILE + i / (8 * FO_MIRROR_TILE) * 8L + i % 8);
 }
 
 FO_INLINE void mirror_tile(const fo_mirror *work, int64_t tile, int member, int members) {

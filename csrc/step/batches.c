@@ -124,7 +124,7 @@ void fo_join_batch(const fo_work *step, fo_table *table, int32_t position, fo_pa
                fo_operand_text(step, table->rule, MOMENTS), batch->format == FO_F64 ? 64 : 32,
                rows);
     if (view->order != FO_ROW_MAJOR) SERVICE(step, make_dense, MOMENTS, view);
-    *APPEND(step, table->moments) = view->data;
+    *APPEND(step, table->moments) = *view;
 }
 
 int32_t fo_part_count(const fo_batch *batch) {

@@ -150,7 +150,7 @@ static void copy_moments(const context *at, int64_t each, bool back) {
     const runs copies = {at->batch->moments, each, moment_format(at->batch)};
     small_job made = make_job(at, FO_RULE_scale, table->moments.count, each, copies, copies, 1);
     for (int32_t i = 0; i < table->moments.count; i++)
-        made.tensors[i].data[back ? FO_PARAM : FO_GRAD] = table->moments.items[i];
+        made.tensors[i].data[back ? FO_PARAM : FO_GRAD] = table->moments.items[i].data;
     made.groups->value[FO_OPTION(scale, idle_at_zero)] = 1;
     if (back) read_from_sums(&made, FO_LR, &fo_tensor_sums(&table->job)->largest);
     run(at, &made.job);

@@ -50,7 +50,7 @@ typedef struct fo_table {
     LIST(fo_axis) axes;
     LIST(fo_sparse) sparse;
     LIST(fo_scales) scales;
-    LIST(void *) moments; /* in a batch, each tensor's state for each row */
+    LIST(fo_view) moments; /* in a batch, each tensor's state for each row */
     fo_job job;
 } fo_table;
 

@@ -45,7 +45,7 @@ class _Round(NamedTuple):
         sent, received = (by_owner, by_holder) if forward else (by_holder, by_owner)
         own = where_group_works(shards.flatten(), self.group)
         out = own.new_empty(sum(received))
-        work = dist.all_to_all_single(out, own, received, sent, self.group, True)
+        work: Any = dist.all_to_all_single(out, own, received, sent, self.group, True)
         work.wait()
         _last_on_cpu[:] = [work] if out.is_cpu else []
         return out.to(shards.device)
@@ -56,7 +56,9 @@ class _Round(NamedTuple):
             return matrices
         sizes = [len(self.sizes), self.packed][:: 1 if forward else -1]
         inner = self.joined[self.dim - 1] // math.prod(sizes)
-        parts = matrices.unflatten(self.dim, [*sizes, inner]).transpose(self.dim, self.dim + 1)
+        parts: Tensor = matrices.unflatten(self.dim, [*sizes, inner]).transpose(
+            self.dim, self.dim + 1
+        )
         return parts.contiguous().view(matrices.shape)
 
     def pieces(self, flat: Tensor) -> list[Tensor]:

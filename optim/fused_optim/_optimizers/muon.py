@@ -77,7 +77,7 @@ def _row_splits(group: Group) -> Sequence[int]:
     sizes = [splits] if isinstance(splits, Integral) else splits
     lists_one = sizes is splits and isinstance(sizes, Sequence) and len(sizes) < 2
     if lists_one or not (
-        isinstance(sizes, Sequence) and all(isinstance(x, Integral) and x > 0 for x in sizes)
+        isinstance(sizes, Sequence) and all(isinstance(x, Integral) and int(x) > 0 for x in sizes)
     ):
         raise ValueError(
             "row_splits must be a number of equal parts, or the rows of two or more parts, "
@@ -201,6 +201,6 @@ def _check_group(group: Group) -> None:
     _matrices(group)
     _row_splits(group)
     if (beta := group.get("row_beta")) is not None and not (
-        isinstance(beta, Real) and 0 < beta < 1
+        isinstance(beta, Real) and 0 < float(beta) < 1
     ):
         raise ValueError(f"row_beta must be above 0 and below 1, but is {beta!r}")

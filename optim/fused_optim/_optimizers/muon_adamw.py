@@ -50,11 +50,12 @@ class MuonAdamW(Combined):
         **options: Unpack[Options],
     ) -> None:
         self._names: dict[Tensor, str] = {}
-        if isinstance(model := model_or_groups, nn.Module):
+        if isinstance(model_or_groups, nn.Module):
+            model = model_or_groups
             self._names = {param: name for name, param in model.named_parameters()}
             vectors = [param for param in self._names if param.dim() < 2]
             others = [param for param in self._names if param.dim() >= 2]
-            by_decay = [{"params": others}, {"params": vectors, "weight_decay": 0.0}]
+            by_decay: list[Group] = [{"params": others}, {"params": vectors, "weight_decay": 0.0}]
             groups = self.split_groups(model, by_decay, adamw=adamw, row_splits=row_splits)
         elif adamw or row_splits:
             raise ValueError(
@@ -149,7 +150,7 @@ def _transposed_weights(model: nn.Module) -> set[Tensor]:
     return {param for layer in layers for param in layer.parameters()}
 
 
-def _matching(model: nn.Module, pattern: str) -> list[Tensor]:
+def _matching(model: nn.Module, pattern: str) -> list[nn.Parameter]:
     named = model.named_parameters(remove_duplicate=False)
     if not (found := [param for name, param in named if fnmatch.fnmatchcase(name, pattern)]):
         raise ValueError(f"fused_optim: {pattern!r} matches the name of no parameter")
