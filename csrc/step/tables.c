@@ -76,6 +76,11 @@ static fo_table *open_table(fo_work *step, int32_t position, const fo_param *par
 
 fo_table *fo_table_for(fo_work *step, int32_t position, fo_param *param, unsigned written) {
     const fo_step_group *group = &step->given->groups[param->group];
+    fo_table *last = step->open;
+    if (last && last->last_group == param->group &&
+        fo_rules[group->rule]->kind != FO_EXTERNAL_DIRECTION &&
+        takes(last, param, group->rule, NULL))
+        return last;
     const bool external = fo_rules[group->rule]->kind == FO_EXTERNAL_DIRECTION;
     /* An empty shard still takes part in joining its matrix. */
     const bool batched = external && (param->operands & FO_BIT(FO_STATE)) &&

@@ -57,6 +57,28 @@ static inline void check_number(const entering *at, int operand) {
              fo_shape_text(at->step, view->sizes, view->dims));
 }
 
+static inline int64_t extent_key(const fo_view *view) {
+    return (view->count * 2 + view->is_complex) * 8 + view->format;
+}
+
+/* In locals, since a store of a format could alias anything. */
+static inline void enter_alike(const entering *at, unsigned arrays) {
+    const fo_view *views = at->param->view;
+    const int64_t key = extent_key(&views[FO_PARAM]);
+    const uint8_t format = views[FO_PARAM].format;
+    const unsigned written = at->table->written;
+    fo_tensor *tensor = at->tensor;
+    uint64_t of_written = at->step->hashes.written, of_read = at->step->hashes.read;
+    EACH_BIT (array, arrays) {
+        void *data = tensor->data[array] = views[array].data;
+        tensor->format[array] = format;
+        if (written & FO_BIT(array)) hash_range(&of_written, data, key);
+        else hash_range(&of_read, data, key);
+    }
+    at->step->hashes.written = of_written;
+    at->step->hashes.read = of_read;
+}
+
 /* `place` differs from `operand` only for the states of rows and columns. */
 static inline void enter(const entering *at, int operand, int place) {
     const fo_view *view = &at->param->view[operand];
@@ -65,7 +87,7 @@ static inline void enter(const entering *at, int operand, int place) {
     at->tensor->format[place] = view->format;
     at->table->offloads |= view->is_offloaded;
     hash_range(at->table->written & FO_BIT(operand) ? &hashes->written : &hashes->read, view->data,
-               (view->count * 2 + view->is_complex) * 8 + view->format);
+               extent_key(view));
 }
 
 static void add_blocked(entering *at, int operand, const fo_rule *rule) {
@@ -218,12 +240,18 @@ void fo_add_param(fo_work *step, fo_table *table, int32_t position, fo_param *pa
                           .arrays = param->operands & (FO_BIT(FO_ARRAYS) - 1)};
     entering at = {step, table, position, param, tensor, param->operands};
     bool unusual = param->sparse || weight->is_complex || (rule->traits & FO_ROW_STATE);
-    EACH_BIT (array, tensor->arrays) unusual |= format_block(views[array].format) > 1;
+    EACH_BIT (array, tensor->arrays & ~param->alike)
+        unusual |= format_block(views[array].format) > 1;
     if (unusual) add_unusual(&at, rule);
 
     const bool row_by_row = tensor->form == FO_MATRICES || tensor->blocked || tensor->sparse ||
                             (table->batch.group && !table->batch.in_memory_order);
-    EACH_BIT (array, at.plain & (FO_BIT(FO_ARRAYS) - 1)) {
+    /* Nearly always these are all the arrays, and there is nothing to check. */
+    const bool is_dense = weight->order == FO_ROW_MAJOR && format_block(weight->format) == 1;
+    const unsigned alike =
+        is_dense ? at.plain & (param->alike | FO_BIT(FO_PARAM)) & ~FO_BIT(FO_MASTER) : 0;
+    enter_alike(&at, alike);
+    EACH_BIT (array, at.plain & (FO_BIT(FO_ARRAYS) - 1) & ~alike) {
         const fo_view *view = &views[array];
         check_dtype(&at, (int)array);
         check_shape(&at, (int)array, weight->sizes, weight->dims);

@@ -93,9 +93,24 @@ void Views::reach_across(const at::Tensor &tensor, int operand) const {
         c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device));
 }
 
-inline void Views::show(const at::Tensor &tensor, int operand, bool written, fo_view &view) {
+inline void *Views::address(const at::Tensor &tensor, int operand, bool written, int64_t span) {
     alignas(16) static char nothing;
     c10::TensorImpl *impl = tensor.unsafeGetTensorImpl();
+    if (written && !impl->version_counter().enabled() && !c10::InferenceMode::is_enabled())
+        fail(operand, "was made in inference mode, and cannot be updated outside it");
+    if (written) changed_.push_back(impl);
+    if (span == 0) return &nothing;
+    const c10::Storage &storage = impl->unsafe_storage();
+    const size_t item = impl->dtype().itemsize(), begin = impl->storage_offset() * item;
+    if (!storage || begin + span * item > storage.nbytes() || !storage.data())
+        fail(operand, "reaches past the end of its storage, which was freed or resized");
+    // Asking for mutable data gives a copy-on-write tensor its own memory.
+    return static_cast<char *>(written ? storage.mutable_data()
+                                       : const_cast<void *>(storage.data())) +
+           begin;
+}
+
+inline void Views::show(const at::Tensor &tensor, int operand, bool written, fo_view &view) {
     const int format = format_of(tensor.scalar_type(), operand);
     if (format == NO_FORMAT)
         fail(operand, "has dtype ", tensor.dtype(),
@@ -103,11 +118,7 @@ inline void Views::show(const at::Tensor &tensor, int operand, bool written, fo_
                                   : ", but must be float32, float64, bfloat16, float16 or complex");
     const bool is_elsewhere = tensor.device() != current_[FO_PARAM]->device();
     if (is_elsewhere) reach_across(tensor, operand);
-    if (written && !impl->version_counter().enabled() && !c10::InferenceMode::is_enabled())
-        fail(operand, "was made in inference mode, and cannot be updated outside it");
-    if (written) changed_.push_back(impl);
-    view = {.data = &nothing,
-            .sizes = tensor.sizes().data(),
+    view = {.sizes = tensor.sizes().data(),
             .strides = tensor.strides().data(),
             .count = tensor.numel(),
             .dims = static_cast<int32_t>(tensor.dim()),
@@ -117,15 +128,7 @@ inline void Views::show(const at::Tensor &tensor, int operand, bool written, fo_
                                                              : FO_WITH_GAPS,
             .is_offloaded = is_elsewhere,
             .is_complex = tensor.is_complex()};
-    if (view.count == 0) return;
-    const c10::Storage &storage = impl->unsafe_storage();
-    const size_t item = impl->dtype().itemsize(), begin = impl->storage_offset() * item;
-    if (!storage || begin + span_of(view) * item > storage.nbytes() || !storage.data())
-        fail(operand, "reaches past the end of its storage, which was freed or resized");
-    // Asking for mutable data gives a copy-on-write tensor its own memory.
-    view.data =
-        static_cast<char *>(written ? storage.mutable_data() : const_cast<void *>(storage.data())) +
-        begin;
+    view.data = address(tensor, operand, written, span_of(view));
 }
 
 const at::Tensor &Views::stand_in(const at::Tensor &tensor, at::Tensor plain, bool written) {
@@ -170,9 +173,27 @@ void Views::show_unusual(const at::Tensor &tensor, int operand, fo_param &param)
     param.group = call_.params[position].group;
     param.operands = call_.params[position].operands;
     param.sparse = nullptr;
+    const at::Tensor &weight = *next_;
+    const fo_view &model = param.view[FO_PARAM];
+    const auto is_alike = [&](const at::Tensor &tensor) {
+        return tensor.dtype() == weight.dtype() && is_plain(tensor) &&
+               tensor.device() == weight.device() && tensor.is_contiguous() &&
+               tensor.dim() == model.dims &&
+               std::equal(model.sizes, model.sizes + model.dims, tensor.sizes().data(),
+                          std::equal_to());
+    };
+    unsigned alike = 0;
     for (unsigned rest = param.operands; rest; rest &= rest - 1) {
         const int operand = std::countr_zero(rest);
         const at::Tensor &tensor = *(current_[operand] = &take());
+        if (operand > FO_PARAM && operand < FO_ARRAYS && model.order == FO_ROW_MAJOR &&
+            is_alike(tensor)) {
+            param.view[operand] = model;
+            param.view[operand].data =
+                address(tensor, operand, written & bit(operand), model.count);
+            alike |= bit(operand);
+            continue;
+        }
         if (is_plain(tensor) &&
             (operand != FO_GRAD || tensor.dtype() == current_[FO_PARAM]->dtype()))
             show(tensor, operand, written & bit(operand), param.view[operand]);
@@ -180,6 +201,7 @@ void Views::show_unusual(const at::Tensor &tensor, int operand, fo_param &param)
         if (const int scales = scales_of(operand, tensor))
             show_unusual(*(current_[scales] = &take()), scales, param);
     }
+    param.alike = alike;
     const int64_t *whole = call_.params[position].whole_sizes;
     param.whole_sizes = whole ? whole : param.view[FO_PARAM].sizes;
     param.split = call_.ranks ? call_.ranks->splits[position] : 0;

@@ -22,6 +22,7 @@ class Views {
   private:
     const at::Tensor &take();
     void show(const at::Tensor &tensor, int operand, bool written, fo_view &view);
+    void *address(const at::Tensor &tensor, int operand, bool written, int64_t span);
     [[gnu::noinline]] void show_unusual(const at::Tensor &tensor, int operand, fo_param &param);
     [[gnu::noinline]] void reach_across(const at::Tensor &tensor, int operand) const;
     const at::Tensor &stand_in(const at::Tensor &tensor, at::Tensor plain, bool written);

@@ -89,9 +89,10 @@ typedef struct {
 
 typedef struct {
     const fo_device *device;
-    int32_t group;            /* never less than the one before */
-    unsigned operands;        /* as fo_param_operands gives them */
-    fo_view view[FO_VIEWS];   /* those, and the scales of its FO_INT8 states */
+    int32_t group;          /* never less than the one before */
+    unsigned operands;      /* as fo_param_operands gives them */
+    fo_view view[FO_VIEWS]; /* those, and the scales of its FO_INT8 states */
+    unsigned alike; /* arrays whose views are a row-major parameter's but for `data`; it may be 0 */
     const fo_entries *sparse; /* or NULL */
     int32_t split;            /* equal for shards over the same ranks; 0 for a whole tensor */
     const int64_t *whole_sizes;

@@ -52,7 +52,9 @@ class Foresight:
 
 
 def has_products(rules: Rule | list[Rule]) -> bool:
-    return any(rule.has_products for rule in (rules if isinstance(rules, list) else [rules]))
+    return (
+        any(rule.has_products for rule in rules) if isinstance(rules, list) else rules.has_products
+    )
 
 
 def _counter(groups: list[Group], states: dict[Any, Any]) -> torch.Tensor | None:
