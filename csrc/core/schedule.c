@@ -25,7 +25,7 @@ static size_t starts_bytes(const fo_job *job) {
     return aligned(((size_t)job->tensor_count + 1) * sizeof(int64_t));
 }
 
-static int64_t work_size(const fo_job *job, const fo_tensor *tensor) {
+static inline int64_t work_size(const fo_job *job, const fo_tensor *tensor) {
     const fo_sparse *sparse = sparse_of(job->sparse, tensor);
     return covers_only_rows(tensor, sparse) ? sparse->count * sparse->width : tensor->size;
 }

@@ -19,7 +19,8 @@ static void run_tiles(chunk_run *run, const coefficients *c, piece whole) {
     fo_tiles tiles;
     for (piece part = whole; part.begin < whole.end; part.begin += FO_TILE) {
         part.end = part.begin + FO_TILE < whole.end ? part.begin + FO_TILE : whole.end;
-        fo_span span = gathered_span(run->plan, run->pass, c, run->tensor, part, &tiles);
+        fo_span span;
+        gathered_span(&span, run->plan, run->pass, c, run->tensor, part, &tiles);
         span.prefetch_bytes = run->prefetch_bytes;
         run->kernel(c, run->tensor, &span, &run->total);
         scatter_span(run->plan, run->pass, c, run->tensor, &span);

@@ -37,7 +37,8 @@ FO_INLINE void run_chunk(const fo_plan *plan, const fo_task *task, int32_t which
         } else if (tiled_arrays(tensor)) {
             run_tiled_chunk((chunk_run){plan, pass, kernel, tensor, PREFETCH_BYTES}, c, begin, end);
         } else {
-            const fo_span span = span_of(plan, tensor, begin, end);
+            fo_span span;
+            direct_span(&span, plan, tensor, begin, end);
             kernel(c, tensor, &span, NULL);
         }
     } else if (task->kind == FO_MEASURE) {

@@ -71,8 +71,8 @@ FO_INLINE void spread_factor(row_run *rows, int64_t offset, int64_t count, real 
 }
 
 FO_INLINE fo_span gather_rows(row_run *rows, fo_pass pass, piece part) {
-    fo_span span =
-        gathered_span(rows->run.plan, pass, rows->c, rows->run.tensor, part, &rows->tiles);
+    fo_span span;
+    gathered_span(&span, rows->run.plan, pass, rows->c, rows->run.tensor, part, &rows->tiles);
     span.data[FO_ROW_FACTORS] = rows->tiles.of[FO_ROW_FACTORS];
     span.prefetch_bytes = rows->run.prefetch_bytes;
     return span;

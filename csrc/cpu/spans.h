@@ -2,6 +2,7 @@
  * stack: strided ones, and sparse gradients. */
 #pragma once
 
+#include "core/factors.h"
 #include "core/sparse.h"
 #include "cpu/loop.h"
 
@@ -9,22 +10,25 @@ FO_INLINE unsigned tiled_arrays(const fo_tensor *tensor) {
     return tensor->strided | (tensor->sparse ? FO_BIT(FO_GRAD) : 0);
 }
 
-FO_INLINE fo_span span_of(const fo_plan *plan, const fo_tensor *tensor, int64_t begin,
-                          int64_t end) {
-    fo_span span = {.index = begin, .count = end - begin, .prefetch_bytes = PREFETCH_BYTES};
+/* These fill a span in place: a copy of one would wait for each of its stores. */
+FO_INLINE void direct_span(fo_span *span, const fo_plan *plan, const fo_tensor *tensor,
+                           int64_t begin, int64_t end) {
+    span->index = begin;
+    span->count = end - begin;
+    span->prefetch_bytes = PREFETCH_BYTES;
     const unsigned direct = tensor->arrays & ~tiled_arrays(tensor) & ~tensor->blocked;
-    FO_UNROLL
-    for (int array = 0; array < FO_ARRAYS; array++)
-        if (direct & FO_BIT(array))
-            span.data[array] = (char *)tensor->data[array] +
-                               begin * format_bytes(format_of(tensor->format, array));
+    FO_EACH (array, FO_ARRAYS)
+        span->data[array] = direct & FO_BIT(array)
+                                ? (char *)tensor->data[array] +
+                                      begin * format_bytes(format_of(tensor->format, array))
+                                : NULL;
+    FO_EACH (state, FO_MASTER_OR_INT8 ? FO_MAX_STATES : 0) span->scales.of_state[state] = NULL;
     for (unsigned rest = FO_MASTER_OR_INT8 ? tensor->blocked : 0; rest; rest &= rest - 1) {
         const int array = __builtin_ctz(rest);
-        span.data[array] = (char *)tensor->data[array] + begin;
-        span.scales.of_state[array - FO_STATE] =
+        span->data[array] = (char *)tensor->data[array] + begin;
+        span->scales.of_state[array - FO_STATE] =
             plan->scales[tensor->scales].of_state[array - FO_STATE] + begin / FO_INT8_BLOCK;
     }
-    return span;
 }
 
 typedef struct {
@@ -76,23 +80,57 @@ typedef struct {
     int64_t begin, end, entry;
 } piece;
 
-FO_INLINE fo_span gathered_span(const fo_plan *plan, fo_pass pass, const coefficients *c,
-                                const fo_tensor *tensor, piece part, fo_tiles *tiles) {
-    fo_span span = span_of(plan, tensor, part.begin, part.end);
+/* The factor of each element's row or column. The tile has room for a vec past its end. */
+static char *spread_factors(const fo_plan *plan, const fo_tensor *tensor, int array, piece part,
+                            char *tile) {
+    const int64_t columns = plan->axes[tensor->first_axis].size,
+                  rows = plan->axes[tensor->first_axis + 1].size;
+    int64_t line = part.begin / columns, column = part.begin - line * columns, row = line % rows;
+    real *to = (real *)tile, *of_columns = array == FO_ROW_FACTORS
+                                               ? NULL
+                                               : column_scratch(tensor) + line / rows * columns;
+    if (of_columns && column + part.end - part.begin <= columns)
+        return (char *)(of_columns + column);
+    for (int64_t left = part.end - part.begin; left > 0; line++, column = 0) {
+        const int64_t run = columns - column < left ? columns - column : left;
+        int64_t i = 0;
+        if (of_columns) {
+            for (; i + FO_LANES <= run; i += FO_LANES)
+                memcpy(to + i, of_columns + column + i, sizeof(vec));
+            for (; i < run; i++) to[i] = of_columns[column + i];
+            if (++row == rows) {
+                row = 0;
+                of_columns += columns;
+            }
+        } else {
+            for (const vec factor = vec_splat(row_scratch(tensor)[line]); i < run; i += FO_LANES)
+                memcpy(to + i, &factor, sizeof factor);
+        }
+        to += run;
+        left -= run;
+    }
+    return tile;
+}
+
+FO_INLINE void gathered_span(fo_span *span, const fo_plan *plan, fo_pass pass,
+                             const coefficients *c, const fo_tensor *tensor, piece part,
+                             fo_tiles *tiles) {
+    direct_span(span, plan, tensor, part.begin, part.end);
     for (unsigned rest = tiled_arrays(tensor); rest; rest &= rest - 1) {
         const int array = __builtin_ctz(rest);
-        char *tile = span.data[array] = tiles->of[array];
+        char *tile = span->data[array] = tiles->of[array];
         if (!pass_reads(pass, c, array)) continue;
         if (array == FO_GRAD && tensor->sparse) {
             const fo_sparse *sparse = sparse_of(plan->sparse, tensor);
             const int64_t entry =
                 part.entry < 0 ? first_entry_from(sparse, part.begin / sparse->width) : part.entry;
             sum_entries(sparse, entry, part.begin, part.end, tile);
+        } else if (factor_arrays(tensor) & FO_BIT(array)) {
+            span->data[array] = spread_factors(plan, tensor, array, part, tile);
         } else {
-            fo_gather(plan, tensor, array, part.begin, span.count, tile);
+            fo_gather(plan, tensor, array, part.begin, span->count, tile);
         }
     }
-    return span;
 }
 
 FO_INLINE void scatter_span(const fo_plan *plan, fo_pass pass, const coefficients *c,

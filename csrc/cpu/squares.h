@@ -11,7 +11,8 @@ static void square_tile(const fo_plan *plan, const coefficients *c, const fo_ten
     const coefficients local = *c;
     const array_formats formats = formats_of(tensor);
     fo_tiles tiles;
-    const fo_span span = gathered_span(plan, pass, c, tensor, (piece){begin, end, -1}, &tiles);
+    fo_span span;
+    gathered_span(&span, plan, pass, c, tensor, (piece){begin, end, -1}, &tiles);
     for (int64_t offset = 0; offset < span.count; offset += FO_LANES) {
         vec values[1][FO_ARRAYS];
         if (offset + FO_LANES <= span.count)
