@@ -70,12 +70,10 @@ FO_INLINE void spread_factor(row_run *rows, int64_t offset, int64_t count, real 
         memcpy(rows->tiles.of[FO_ROW_FACTORS] + offset * sizeof(real), &lanes, sizeof lanes);
 }
 
-FO_INLINE fo_span gather_rows(row_run *rows, fo_pass pass, piece part) {
-    fo_span span;
-    gathered_span(&span, rows->run.plan, pass, rows->c, rows->run.tensor, part, &rows->tiles);
-    span.data[FO_ROW_FACTORS] = rows->tiles.of[FO_ROW_FACTORS];
-    span.prefetch_bytes = rows->run.prefetch_bytes;
-    return span;
+FO_INLINE void gather_rows(fo_span *span, row_run *rows, fo_pass pass, piece part) {
+    gathered_span(span, rows->run.plan, pass, rows->c, rows->run.tensor, part, &rows->tiles);
+    span->data[FO_ROW_FACTORS] = rows->tiles.of[FO_ROW_FACTORS];
+    span->prefetch_bytes = rows->run.prefetch_bytes;
 }
 
 FO_INLINE void update_rows(row_run *rows, const fo_span *span) {
@@ -114,12 +112,14 @@ static void run_long_row(row_run *rows, piece row) {
     double squares = 0;
     for (piece rest = row; rest.begin < rest.end; rest.begin += FO_TILE) {
         const fo_pass pass = {FO_RULE_norm, true};
-        const fo_span span = gather_rows(rows, pass, first_part(rest, FO_TILE));
+        fo_span span;
+        gather_rows(&span, rows, pass, first_part(rest, FO_TILE));
         squares += sum_of_squares(rows, &span, 0, span.count);
     }
     spread_factor(rows, 0, FO_TILE, factor_of(rows, row.begin / rows->columns, squares));
     for (piece rest = row; rest.begin < rest.end; rest.begin += FO_TILE) {
-        const fo_span span = gather_rows(rows, rows->run.pass, first_part(rest, FO_TILE));
+        fo_span span;
+        gather_rows(&span, rows, rows->run.pass, first_part(rest, FO_TILE));
         update_rows(rows, &span);
     }
 }
@@ -132,7 +132,8 @@ static void run_rows(row_run *rows, int64_t row, piece whole) {
     while (whole.begin < whole.end) {
         const bool fits = whole.end - whole.begin <= FO_TILE;
         const piece part = fits ? whole : first_part(whole, FO_TILE - FO_TILE % columns);
-        const fo_span span = gather_rows(rows, rows->run.pass, part);
+        fo_span span;
+        gather_rows(&span, rows, rows->run.pass, part);
         find_factors(rows, &span, row);
         update_rows(rows, &span);
         row += fits ? 0 : span.count / columns;
