@@ -151,6 +151,11 @@ FO_INLINE array_formats formats_of(const fo_tensor *tensor) {
     return formats;
 }
 
+/* Without the hint, int8's constants take registers from the other formats, and cost those 12%. */
+FO_INLINE bool is_int8(fo_pass pass, const array_formats *formats, int array) {
+    return __builtin_expect(is_blocked(pass, formats->blocked, array), 0);
+}
+
 FO_INLINE void load_lanes(fo_pass pass, const coefficients *c, const array_formats *formats,
                           const fo_span *span, int64_t offset, stride by,
                           vec (*values)[FO_ARRAYS]) {
@@ -160,7 +165,7 @@ FO_INLINE void load_lanes(fo_pass pass, const coefficients *c, const array_forma
         for (int i = 0; i < by.vecs; i++) values[i][array] = vec_splat(0);
         if (!pass_reads(pass, c, array)) continue;
 #if FO_MASTER_OR_INT8
-        if (is_blocked(pass, formats->blocked, array)) {
+        if (is_int8(pass, formats, array)) {
             load_int8(pass.rule, span, offset, by, values, array);
             continue;
         }
@@ -179,7 +184,7 @@ FO_INLINE void run_lanes(fo_pass pass, const coefficients *c, const array_format
     for (int array = 0; array < FO_ARRAYS; array++) {
         if (!pass_writes(pass, c, array)) continue;
 #if FO_MASTER_OR_INT8
-        if (is_blocked(pass, formats->blocked, array)) {
+        if (is_int8(pass, formats, array)) {
             store_int8(pass.rule, c, span, at, by, values, array);
             continue;
         }

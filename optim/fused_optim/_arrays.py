@@ -17,7 +17,7 @@ from fused_optim._dtensors import cuts, is_dtensor, local, placed_like
 from fused_optim._rule import Rule
 
 Entries = dict[str, Tensor]
-_SAMPLE = 256
+_SAMPLE, _MOST_TRIES = 256, 32
 
 
 def shape_of(traits: StateTraits, param: Tensor) -> list[int]:
@@ -88,9 +88,10 @@ def find_converted_codes(
 ) -> tuple[Tensor, str] | None:
     """torch.distributed.checkpoint converts what it reads to the dtype that it reads into, and
     passes over scales that it was not asked for. That leaves no trace but in the values."""
-    cleared = False  # one array speaks for its group, but not for those that shards made wider
+    # One array speaks for its group, but not for those that shards made wider.
+    tries = _MOST_TRIES
     for param, state in saved:
-        if cleared and (not is_dtensor(param) or has_whole_blocks(param)):
+        if tries <= 0 and (not is_dtensor(param) or has_whole_blocks(param)):
             continue
         if not isinstance(state, dict) or _formats.scales_shape(param.shape) is None:
             continue
@@ -105,7 +106,7 @@ def find_converted_codes(
                     'state_dtype="int8" and shards that keep blocks of 8 whole, or save '
                     "torch_state_dict(), which has the values as float32"
                 )
-            cleared |= verdict is not None
+            tries = tries - 1 if verdict is None else 0
     return None
 
 

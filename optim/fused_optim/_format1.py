@@ -52,7 +52,7 @@ def decode(rows: Tensor, shape: Sequence[int]) -> Tensor:
     scales = rows[:, _CODES:, None].to(torch.int16) & 0xFF
     magnitudes = codes & 0x7F
     bits = (magnitudes + 8 * scales - 120) << 4 | codes & -0x8000
-    values = bits.masked_fill_(magnitudes == 0, 0).view(torch.bfloat16)
+    values: Tensor = bits.masked_fill_(magnitudes == 0, 0).view(torch.bfloat16)
     return values.flatten()[: math.prod(shape)].reshape(shape).float()
 
 

@@ -39,12 +39,12 @@ class _Cuda:
         return torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def pin(self, address: int, size: int, device: torch.device) -> None:
-        runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        runtime: Any = torch.cuda.cudart()
         with torch.cuda.device(device):
             torch.cuda.check_error(runtime.cudaHostRegister(address, size, _PORTABLE_AND_MAPPED))
 
     def unpin(self, address: int, device: torch.device) -> None:
-        runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        runtime: Any = torch.cuda.cudart()
         with torch.cuda.device(device):
             torch.cuda.check_error(runtime.cudaHostUnregister(address))
 

@@ -260,3 +260,15 @@ def test_loading_into_wider_state_decodes_it():
     (state,) = wider.state.values()
     assert state.keys() == {"step", "exp_avg", "exp_avg_sq"}
     assert_identical(wider.torch_state_dict()["state"], saved.torch_state_dict()["state"])
+
+
+def test_sparse_gradient_whose_entries_cut_blocks(device):
+    copies = clones(params := make_params(device, shapes=[(4, 16)]))
+    sparse, dense = (fused_optim.Adam(each, **INT8) for each in (params, copies))
+    copies[0].grad = torch.randn(4, 16).relu().to(device)
+    params[0].grad = copies[0].grad.to_sparse()
+    sparse.step()
+    dense.step()
+    assert_identical(snapshot(sparse), snapshot(dense))
+    with pytest.raises(RuntimeError, match="must be a multiple of 8"):
+        fused_optim.SparseAdam(params, **INT8).step()

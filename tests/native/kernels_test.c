@@ -46,6 +46,9 @@ static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format, 
         tensor.format[FO_STATE + state] = FO_INT8;
         tensor.blocked |= 1U << (FO_STATE + state);
         scales.of_state[state] = scale_bytes[state];
+        /* Positive and finite: the sign of a NaN differs between machines. */
+        for (int i = 0; i < SIZE; i++)
+            ((uint8_t *)arrays[FO_STATE + state])[i] = 1 + next_random(&random) % 127;
     }
     tensor.data[FO_STEP] = &step;
     for (int i = 0; i < FO_MAX_SCALARS; i++) tensor.data[FO_SCALAR + i] = &scalars[i];
