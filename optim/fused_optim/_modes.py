@@ -4,22 +4,21 @@ They lie on a line with the state z, so either gives the other, but only to with
 eval mode the state therefore also keeps "y".
 """
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_optim import _dtypes, _state
+from fused_optim import _state, _witness
 from fused_optim._dtensors import is_dtensor, local
 from fused_optim._placement import is_flattened
 from fused_optim._ported import PortedOptimizer
 from fused_optim._rule import COPY_OF, Group, Rule
 from fused_optim._state import State
 
-# In a saved group, and in a loaded one until it is first used: the squared norms of z and of the
-# weights' distance from it. They show if the model was saved in the other mode.
-_PROBE = "weights_probe"
+# In a saved group, and in a loaded one until it is first used. It shows the mode that the model was
+# saved in, which may not be the optimizer's.
+_WITNESS = "witness"
 
 
 class WithModes(PortedOptimizer):
@@ -36,24 +35,20 @@ class WithModes(PortedOptimizer):
         self = self._unwrapped()
         for group in self.param_groups:
             self._settle_mode(group)
-        places = [i for i, group in enumerate(self.param_groups) if group["train_mode"] != mode]
-        if not places:
+        groups = [group for group in self.param_groups if group["train_mode"] != mode]
+        if not groups:
             return
         if (self._whole() or self)._averages_in_place:
             raise RuntimeError(
                 "fused_optim: train() or eval() inside ema_weights() would be undone on leaving it"
             )
-        zero = self._zero()
         self._drop_copies_of_weights()
         self._wait_for_state()
         with torch.inference_mode(False), torch.no_grad():
-            for index in places:
-                (self._enter_train_mode if mode else self._enter_eval_mode)(
-                    self.param_groups[index]
-                )
-                if zero:  # it copies its own groups over ours at each step
-                    zero.param_groups[index]["train_mode"] = mode
-        if zero:
+            for group in groups:
+                (self._enter_train_mode if mode else self._enter_eval_mode)(group)
+                self._group_in_zero(group)["train_mode"] = mode
+        if zero := self._zero():
             zero._sync_params()
 
     def eval(self) -> None:
@@ -98,38 +93,54 @@ class WithModes(PortedOptimizer):
         for _, state in self._stepped(group):
             state.pop("y", None)
 
-    def _probe(self, group: Group) -> tuple[float, float]:
-        """Shards are left out, since every rank must come to the same conclusion."""
-        parts: dict[torch.device, list[Tensor]] = {}
+    def _choose_witness(self, group: Group) -> _witness.Witness:
+        share = self._share_of_average(group)
         for param, state in self._stepped(group):
-            if not (is_dtensor(param) or is_flattened(param) or param.is_meta):
-                z = state["z"].to(param.device, _dtypes.wide(param))
-                parts.setdefault(param.device, []).extend([z.norm(), z.dist(param.detach())])
-        total = torch.zeros(2, dtype=torch.float64)
-        for norms in parts.values():
-            total += torch.stack(norms).double().view(-1, 2).square().sum(0).cpu()
-        return float(total[0]), float(total[1])
+            if param.is_meta:
+                continue
+            y = x = local(param).detach()
+            if group["train_mode"]:
+                x = self._towards_z(param, state, 1 - 1 / share)
+            elif "y" in state:
+                y = local(state["y"]).to(x)
+            else:
+                y = self._towards_z(param, state, 1 - share)
+            if witness := _witness.choose(local(state["z"]), y, x):
+                return witness
+        return ()
+
+    def _group_in_zero(self, group: Group) -> Group:
+        """ZeroRedundancyOptimizer saves its own groups, and copies them over ours at each step."""
+        zero = self._zero()
+        pairs = zip(self.param_groups, zero.param_groups if zero else (), strict=False)
+        return next((theirs for ours, theirs in pairs if ours is group), {})
 
     def _settle_mode(self, group: Group) -> None:
         """After a load, takes the mode that the model's weights turn out to be in."""
-        if _PROBE not in group:
+        if _WITNESS not in group:
             return
         self._wait_for_state()
-        (size, distance), (size_now, distance_now) = group.pop(_PROBE), self._probe(group)
-        if not (distance > 0 and distance_now > 0 and math.isclose(size, size_now, rel_tol=1e-4)):
-            return
-        # x - z = (y - z) / share
-        in_other_mode = (-2 if group["train_mode"] else 2) * math.log(self._share_of_average(group))
-        if not 0.5 < math.log(distance_now / distance) / in_other_mode < 1.5:
-            return
+        stepped = self._stepped(group)
+        tensors = ((local(state["z"]), local(p)) for p, state in stepped if not p.is_meta)
+        trains = _witness.shows_training(group[_WITNESS], tensors)
+        if trains is not None and trains != group["train_mode"]:
+            # The other ranks may not have the witness, and would stay in the wrong mode.
+            if self._zero() or any(is_dtensor(p) or is_flattened(p) for p in group["params"]):
+                raise RuntimeError(
+                    f"fused_optim: the model has the weights of {'train' if trains else 'eval'} "
+                    f"mode, but {type(self).__name__} was saved in the other mode. Save both in "
+                    f"one mode. To use this checkpoint, set 'train_mode' to {trains} in each of "
+                    "its param_groups before loading it, on every rank."
+                )
+            group["train_mode"] = trains
         if group["train_mode"]:
-            group["train_mode"] = False
-        else:
             self._mark_training(group)
+        self._group_in_zero(group).pop(_WITNESS, None)
+        del group[_WITNESS]
 
     def _rules_for(self, groups: list[Group]) -> Rule:
         for group in groups:
-            if _PROBE in group or not group["train_mode"]:
+            if _WITNESS in group or not group["train_mode"]:
                 self._check_mode(group.get(COPY_OF, group))
         return self._rule
 
@@ -151,8 +162,8 @@ class WithModes(PortedOptimizer):
 
     def _adapt_saved(self, group: Group, saved: Group) -> None:
         super()._adapt_saved(group, saved)
-        if _PROBE not in saved:
-            saved[_PROBE] = self._probe(group)
+        if _WITNESS not in saved:
+            saved[_WITNESS] = self._group_in_zero(group)[_WITNESS] = self._choose_witness(group)
 
     def _adapt_loaded(self, group: Group, saved: Group, states: dict[Any, State]) -> None:
         if "train_mode" not in saved:
@@ -173,5 +184,5 @@ class WithModes(PortedOptimizer):
             self._settle_mode(group)
         checkpoint = super().torch_state_dict()
         for group in checkpoint["param_groups"]:
-            del group[_PROBE]
+            del group[_WITNESS]
         return checkpoint

@@ -6,6 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -72,18 +77,20 @@ def test_under_fsdp1():
     two_ranks().run(under_fsdp1)
 
 
-def schedule_free_under(wrapper):
-    single, cls = network(), fused_optim.ScheduleFreeAdamW
-    model = copy.deepcopy(single)
+def schedule_free_pair(wrapper, single):
+    model, cls = copy.deepcopy(single), fused_optim.ScheduleFreeAdamW
     if wrapper == "fsdp1":
         model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
     elif wrapper == "fsdp2":
         fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     if wrapper == "zero":
-        ours = ZeroRedundancyOptimizer(model.parameters(), cls, lr=0.05, warmup_steps=3)
-    else:
-        ours = cls(model.parameters(), lr=0.05, warmup_steps=3)
-    oracle = cls(single.parameters(), lr=0.05, warmup_steps=3)
+        return model, ZeroRedundancyOptimizer(model.parameters(), cls, lr=0.05, warmup_steps=3)
+    return model, cls(model.parameters(), lr=0.05, warmup_steps=3)
+
+
+def schedule_free_under(wrapper):
+    single, oracle = schedule_free_pair(None, network())
+    model, ours = schedule_free_pair(wrapper, single)
     for _ in range(2):
         for optimizer in (getattr(ours, "optim", ours), oracle):
             optimizer.train()
@@ -97,6 +104,73 @@ def schedule_free_under(wrapper):
 @pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp2", "zero"])
 def test_schedule_free(wrapper):
     two_ranks().run(schedule_free_under, wrapper)
+
+
+def saved_in_different_modes(wrapper, trains):
+    """Every rank loads the groups that the first one saved, as from a whole checkpoint."""
+    model, ours = schedule_free_pair(wrapper, network())
+    inner, options = getattr(ours, "optim", ours), StateDictOptions(full_state_dict=True)
+    inner.train()
+    inputs = fit([model], [ours])
+    inner.train(not trains)
+    if wrapper == "zero":
+        ours.consolidate_state_dict()
+        saved = [None if dist.get_rank() else ours.state_dict()]
+    else:
+        saved = [get_optimizer_state_dict(model, ours, options=options)]
+    dist.broadcast_object_list(saved)
+    checkpoint = copy.deepcopy(saved[0])
+    inner.eval()
+    with torch.no_grad():
+        expected = model(inputs)
+    inner.train()  # which also makes FSDP drop the weights that it gathered
+    inner.train(trains)
+
+    def load():
+        if wrapper == "zero":
+            ours.load_state_dict(copy.deepcopy(checkpoint))
+        else:
+            set_optimizer_state_dict(model, ours, copy.deepcopy(checkpoint), options=options)
+
+    load()
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=f"other mode.*'train_mode' to {trains}"):
+            inner.train()
+    for group in checkpoint["param_groups"]:
+        group["train_mode"] = trains
+    load()
+    inner.train()
+    inner.eval()
+    with torch.no_grad():
+        assert_close(model(inputs), expected, rtol=1e-12, atol=1e-12)
+
+
+def sharded_then_whole():
+    """The average was saved, and then the optimizer in train mode."""
+    (model, ours), (single, resumed) = (schedule_free_pair(w, network()) for w in ("fsdp2", None))
+    options = StateDictOptions(full_state_dict=True)
+    ours.train()
+    fit([model], [ours])
+    ours.eval()
+    single.load_state_dict({key: whole(value) for key, value in model.state_dict().items()})
+    ours.train()
+    set_optimizer_state_dict(
+        single, resumed, get_optimizer_state_dict(model, ours, options=options)
+    )
+    resumed.train()
+    assert_close(
+        list(single.parameters()), list(map(whole, model.parameters())), rtol=0, atol=1e-12
+    )
+
+
+def test_schedule_free_finds_the_mode_of_weights_that_were_sharded():
+    two_ranks().run(sharded_then_whole)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp2", "zero"])
+def test_schedule_free_refuses_a_model_saved_in_the_other_mode(wrapper, trains):
+    two_ranks().run(saved_in_different_modes, wrapper, trains)
 
 
 def zero_resumes(name):
