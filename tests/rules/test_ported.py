@@ -285,6 +285,22 @@ def test_what_is_left_out_is_refused_by_name(name, argument, value):
         getattr(fused_optim, name)(make_params(), lr=0.1, **{argument: value})
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "value", "text"),
+    [
+        ("ADOPT", "corrected_weight_decay", True, "needs the peak lr"),
+        ("ScheduleFreeSGD", "momentum", 0, "Invalid momentum"),
+        ("ScheduleFreeAdamW", "betas", (1.0, 0.9), "Invalid beta1"),
+    ],
+)
+def test_what_has_no_result_is_refused_in_a_group_too(name, key, value, text):
+    cls = getattr(fused_optim, name)
+    with pytest.raises(ValueError, match=text):
+        cls(make_params(), lr=0, **{key: value})
+    with pytest.raises(ValueError, match=text):
+        cls([{"params": make_params(), "lr": 0.1, key: value}], lr=0)
+
+
 def test_checkpoints_in_forms_that_are_left_out_are_refused():
     params = make_params(shapes=[(64, 64)])
     for name, options, cause in [

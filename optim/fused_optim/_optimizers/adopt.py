@@ -1,6 +1,6 @@
 from math import inf, nan
 from types import MappingProxyType
-from typing import Unpack
+from typing import Any, Unpack
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -63,8 +63,6 @@ class ADOPT(WithCaution, PortedOptimizer):
         self._refuse_lacking({"differentiable": differentiable})
         check_range(0, inf, lr=lr, eps=eps, weight_decay=weight_decay)
         check_range(0, 1, beta1=betas[0], beta2=betas[1])
-        if corrected_weight_decay and lr == 0:
-            raise ValueError("corrected_weight_decay needs the peak lr, but lr is 0")
         super().__init__(
             params,
             dict(
@@ -80,3 +78,12 @@ class ADOPT(WithCaution, PortedOptimizer):
             ),
         )
         self._set_options(options, cautious=cautious, fused=fused, capturable=capturable)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            group = self.defaults | param_group
+            if group["corrected_weight_decay"] and not group["max_lr_snapshot"]:
+                raise ValueError(
+                    "corrected_weight_decay needs the peak lr, but the constructor's lr is 0"
+                )
+        super().add_param_group(param_group)

@@ -1,6 +1,6 @@
 from math import inf
 from types import MappingProxyType
-from typing import Unpack
+from typing import Any, Unpack
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -19,10 +19,13 @@ class _ScheduleFree(WithModes):
     def _carried_starts(self, group: Group) -> Group:
         return dict(k=0, weight_sum=0.0, lr_max=-1.0, scheduled_lr=0.0)
 
-
-def _check_momentum(name: str, value: float) -> None:
-    if not 0 < value < 1:
-        raise ValueError(f"Invalid {name}: {value}; it must be above 0 and below 1")
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            share = self._share_of_average(self.defaults | param_group)
+            if not 0 < share < 1:
+                name = "beta1" if "betas" in self.defaults else "momentum"
+                raise ValueError(f"Invalid {name}: {share}; it must be above 0 and below 1")
+        super().add_param_group(param_group)
 
 
 class ScheduleFreeAdamW(_ScheduleFree):
@@ -62,7 +65,6 @@ class ScheduleFreeAdamW(_ScheduleFree):
     ) -> None:
         check_range(0, inf, lr=lr, eps=eps, weight_decay=weight_decay, warmup_steps=warmup_steps)
         check_range(0, 1, beta2=betas[1])
-        _check_momentum("beta1", betas[0])
         super().__init__(
             params,
             lr=lr,
@@ -110,7 +112,6 @@ class ScheduleFreeSGD(_ScheduleFree):
         **options: Unpack[Options],
     ) -> None:
         check_range(0, inf, lr=lr, weight_decay=weight_decay, warmup_steps=warmup_steps)
-        _check_momentum("momentum", momentum)
         super().__init__(
             params,
             lr=lr,
