@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
-from fused_optim import AdamW
+from fused_optim import AdamW, Adan, Prodigy
 from fused_optim._rule import Group
 from fused_optim.apex._base import ApexOptimizer
 
@@ -30,8 +30,9 @@ def attach(
 ) -> "Attachment":
     """Makes `trainer` train with `cls(..., **options)`. Call it before `trainer.train()`.
 
-    The rate, the decay groups and the clipping come from `trainer.args`, and so do `betas` and
-    `eps` for a class that has betas. The gradients' norm is taken once, inside the step, and is
+    The rate, the decay groups and the clipping come from `trainer.args`. So do `betas` and `eps`
+    for a class that has betas, and Prodigy's rate, but these yield to the class's own defaults if
+    they are left at the Trainer's. The gradients' norm is taken once, inside the step, and is
     logged as usual. A class with a classmethod `split_groups(model, groups)` is given the groups
     that this returns.
     """
@@ -57,6 +58,23 @@ def _refusal(reason: str) -> ValueError:
     return ValueError(f"fused_optim: cannot attach: {reason}.")
 
 
+def _chosen(args: TrainingArguments, argument: str, otherwise: Any = None) -> Any:
+    """The argument's value, unless it is left at its default."""
+    value = getattr(args, argument)
+    return otherwise if value == getattr(TrainingArguments, argument) else value
+
+
+def _defaults_of(cls: type) -> dict[str, Any]:
+    """With those of its bases, which a subclass may reach through `**kwargs`."""
+    return {
+        name: parameter.default
+        for base in reversed(cls.__mro__)
+        if "__init__" in vars(base)
+        for name, parameter in inspect.signature(vars(base)["__init__"]).parameters.items()
+        if parameter.default is not parameter.empty
+    }
+
+
 class _Deferred(torch.optim.Optimizer):
     """The Trainer hands its decay groups only to an optimizer class. This passes them on."""
 
@@ -71,7 +89,7 @@ class Attachment(TrainerCallback):
         self, trainer: Trainer, cls: type[torch.optim.Optimizer], options: dict[str, Any]
     ) -> None:
         self._trainer, self._cls, self._options = trainer, cls, options
-        self._parameters = inspect.signature(cls).parameters
+        self._defaults = _defaults_of(cls)
         self._optimizer: Any = None
         self._clips = not _clips_for_itself(trainer)
         self._logged_norm = torch.zeros(())
@@ -92,14 +110,19 @@ class Attachment(TrainerCallback):
                 raise _refusal(f"set TrainingArguments({argument}=...), and not {option}")
         for option, arguments in _ADAM_ARGUMENTS.items():
             for argument in arguments if option in self._options else ():
-                if getattr(args, argument) != getattr(TrainingArguments, argument):
+                if _chosen(args, argument) is not None:
                     raise _refusal(f"both {option} and TrainingArguments({argument}=...) are set")
+        for argument in _ADAM_ARGUMENTS["betas"] if issubclass(self._cls, Adan) else ():
+            if _chosen(args, argument) is not None:
+                raise _refusal(
+                    f"Adan's betas are not Adam's. Leave out {argument}, and pass betas to attach"
+                )
         if args.optim not in ("adamw_torch", "adamw_torch_fused") or args.optim_args:
             raise _refusal(
                 "TrainingArguments choose another optimizer. Leave out `optim` and `optim_args`, "
                 "and pass a class and its options to attach"
             )
-        decays = "weight_decay" in self._parameters or hasattr(self._cls, "split_groups")
+        decays = "weight_decay" in self._defaults or hasattr(self._cls, "split_groups")
         if args.weight_decay and not decays:
             raise _refusal(f"{self._cls.__name__} has no weight decay. Set weight_decay=0")
         if args.fp16 and self._options.get("fused"):
@@ -114,6 +137,8 @@ class Attachment(TrainerCallback):
         trainer.add_callback(self)
         if self._clips:
             trainer._clip_grad_norm = trainer._get_grad_norm = self._norm_to_come
+        if hasattr(self._cls, "eval"):
+            self._save_as_it_is, trainer.save_model = trainer.save_model, self._save_model
 
     def _make_optimizer(self, groups: list[Group]) -> Any:
         """Reads the arguments only now, since a hyperparameter search changes them."""
@@ -122,10 +147,14 @@ class Attachment(TrainerCallback):
         settings: dict[str, Any] = {"lr": args.learning_rate, "max_grad_norm": None}
         if self._clips:  # the Trainer logs the norm even where it does not clip
             settings["max_grad_norm"] = args.max_grad_norm if args.max_grad_norm > 0 else math.inf
-        if betas := self._parameters.get("betas"):
-            settings["betas"] = (args.adam_beta1, args.adam_beta2, *betas.default[2:])
-            if "eps" in self._parameters:
-                settings["eps"] = args.adam_epsilon
+        if issubclass(self._cls, Prodigy):  # its rate is a factor on the one that it learns
+            settings["lr"] = _chosen(args, "learning_rate", self._defaults["lr"])
+        if own := self._defaults.get("betas"):
+            betas = (_chosen(args, "adam_beta1", own[0]), _chosen(args, "adam_beta2", own[1]))
+            if betas != own[:2]:
+                settings["betas"] = (*betas, *own[2:])
+            if "eps" in self._defaults and (eps := _chosen(args, "adam_epsilon")) is not None:
+                settings["eps"] = eps
         if hasattr(self._cls, "split_groups"):
             groups = self._cls.split_groups(self._trainer.model, groups)
         self._optimizer = self._cls(groups, **settings | self._options)
@@ -138,7 +167,19 @@ class Attachment(TrainerCallback):
             self._logged_norm = torch.zeros((), device=self._trainer.args.device)
         return self._logged_norm
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+    def _set_mode(self, trains: bool) -> None:
+        """The Trainer itself asks for schedule-free's average only to evaluate."""
+        if hasattr(self._optimizer, "eval"):
+            self._optimizer.train(trains)
+
+    def _save_model(self, *args: Any, **kwargs: Any) -> None:
+        """A checkpoint begins with this, so its optimizer is saved in the same mode."""
+        self._set_mode(False)
+        self._save_as_it_is(*args, **kwargs)
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, *rest: Any, **kwargs: Any
+    ) -> None:
         in_use: Any = self._trainer.optimizer
         if self._optimizer is None or (
             self._clips and in_use.param_groups is not self._optimizer.param_groups
@@ -148,6 +189,18 @@ class Attachment(TrainerCallback):
                 "create_optimizer() ignores optimizer_cls_and_kwargs, trainer.optimizer was "
                 "replaced, or DeepSpeed's config names an optimizer. Undo that, or do not attach."
             )
+        # The constant schedule has no warm-up, and the Trainer's own schedule-free classes do it.
+        takes_warmup = "warmup_steps" in self._defaults.keys() - self._options.keys()
+        if takes_warmup and args.lr_scheduler_type == "constant":
+            for group in self._optimizer.param_groups:
+                group["warmup_steps"] = args.get_warmup_steps(state.max_steps)
+        self._set_mode(False)  # a resumed run may have no epoch left
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._set_mode(True)  # a subclass's training_step may not
+
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._set_mode(False)  # on_train_end comes only after the best model is loaded
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         if not self._clips:

@@ -54,6 +54,7 @@ def make(tmp_path):
         return cls(
             args=transformers.TrainingArguments(tmp_path, **ARGUMENTS | arguments),
             train_dataset=StackDataset(input_ids=rows, labels=rows),
+            eval_dataset=StackDataset(input_ids=rows[:8], labels=rows[:8]),
             **model or {"model": make_model()},
         )
 
@@ -159,6 +160,77 @@ def test_a_class_gets_only_the_arguments_that_are_meant_for_it(name, expected, m
         assert (group["lr"], group["weight_decay"], group["max_grad_norm"]) == (2e-2, decay, 0.5)
 
 
+class PassesOn(fused_optim.Lion):
+    def __init__(self, params, **options):
+        super().__init__(params, **options)
+
+
+UNSET = dict(learning_rate=5e-5, adam_beta1=0.9, adam_beta2=0.999, adam_epsilon=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("cls", "arguments", "expected"),
+    [
+        (fused_optim.AdamW, {}, {"lr": 5e-5, "betas": (0.9, 0.999), "eps": 1e-8}),
+        (fused_optim.Lion, {}, {"lr": 5e-5, "betas": (0.9, 0.99)}),
+        (PassesOn, {"adam_beta1": 0.0}, {"betas": (0.0, 0.99)}),
+        (fused_optim.Adan, {}, {"betas": (0.98, 0.92, 0.99)}),
+        (fused_optim.ADOPT, {}, {"betas": (0.9, 0.9999), "eps": 1e-6}),
+        (fused_optim.AdEMAMix, {"adam_beta2": 0.95}, {"betas": (0.9, 0.95, 0.9999)}),
+        (fused_optim.StableAdamW, {"adam_epsilon": 1e-3}, {"betas": (0.9, 0.99), "eps": 1e-3}),
+        (fused_optim.MuonAdamW, {}, {"betas": (0.9, 0.95)}),
+        (fused_optim.Prodigy, {}, {"lr": 1}),
+        (fused_optim.Prodigy, {"learning_rate": 0.5}, {"lr": 0.5}),
+    ],
+)
+def test_arguments_left_alone_yield_to_the_classs_defaults(cls, arguments, expected, make):
+    trainer = make(**UNSET | arguments)
+    attach(trainer, cls)
+    group = trainer.create_optimizer().param_groups[-1]
+    assert {key: group[key] for key in expected} == expected
+
+
+CONSTANT = dict(lr_scheduler_type="constant", save_strategy="steps", save_steps=3)
+
+
+def saved_weights(folder):
+    return parameters_to_vector(transformers.GPT2LMHeadModel.from_pretrained(folder).parameters())
+
+
+def test_schedule_free_ends_with_the_average_and_saves_it(make, tmp_path):
+    pytest.importorskip("schedulefree")
+    stock = make(**CONSTANT, optim="schedule_free_adamw")
+    last, norms = run(stock)
+    stock.optimizer.eval()
+    average = parameters_to_vector(stock.model.parameters()).detach()
+    assert (average - last).abs().max() > 1e-3
+
+    def ours(resume=None, **arguments):
+        attach(trainer := make(**CONSTANT | arguments), fused_optim.ScheduleFreeAdamW)
+        return run(trainer, resume)
+
+    assert_same(whole := ours(save_strategy="no"), (average, norms))
+    assert_close(ours(), whole, rtol=0, atol=0)
+    assert torch.equal(saved_weights(tmp_path / "checkpoint-6"), whole[0])
+    assert_close(ours(str(tmp_path / "checkpoint-3")), whole, rtol=0, atol=0)
+
+
+def test_schedule_free_keeps_the_best_model_as_it_was_evaluated(make):
+    class OwnStep(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            self.accelerator.backward(loss := self.compute_loss(model, inputs))
+            return loss.detach()
+
+    best = dict(load_best_model_at_end=True, metric_for_best_model="loss", greater_is_better=True)
+    best |= dict(save_strategy="steps", save_steps=2, eval_strategy="steps", eval_steps=2)
+    trainer = make(OwnStep, **best)
+    attach(trainer, fused_optim.ScheduleFreeAdamW)
+    weights, _ = run(trainer)
+    assert trainer.state.best_global_step < ARGUMENTS["max_steps"]
+    assert torch.equal(weights, saved_weights(trainer.state.best_model_checkpoint))
+    assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+
+
 def test_a_class_may_split_the_groups(make):
     class HeadApart(fused_optim.SGD):
         @classmethod
@@ -185,6 +257,7 @@ def test_a_class_may_split_the_groups(make):
         ({}, {"betas": (0.5, 0.5)}, "both betas and .*adam_beta1"),
         ({"optim": "adafactor"}, {}, "another optimizer"),
         ({"optim_args": "a=1"}, {}, "another optimizer"),
+        ({}, {"cls": fused_optim.Adan}, "Adan's betas are not Adam's"),
         ({}, {"cls": fused_optim.Rprop}, "Rprop has no weight decay"),
         ({}, {"cls": torch.optim.AdamW}, "main classes"),
         ({}, {"cls": "AdamW"}, "main classes"),
