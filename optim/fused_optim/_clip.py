@@ -62,8 +62,11 @@ def clip_grad_norm_(
 
 
 def _are_plain(grads: list[Tensor]) -> bool:
-    kinds = {(type(grad), grad.layout, grad.is_cpu or grad.is_cuda) for grad in grads}
-    return kinds == {(Tensor, torch.strided, True)}
+    kinds = {(type(grad), grad.layout, None if grad.is_cpu else grad.device) for grad in grads}
+    return bool(kinds) and all(
+        cls is Tensor and layout is torch.strided and not (gpu and _C.why_no_kernels(gpu))
+        for cls, layout, gpu in kinds
+    )
 
 
 def _scale(parameters: list[Tensor], grads: list[Tensor], **arguments: Any) -> None:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 import fused_optim
 from fused_optim import _fallback
 from fused_optim._native import _C
+from fused_optim.functional import FunctionalSGD
 
 GPU = torch.device("cuda", 0)
 pytestmark = pytest.mark.skipif(
@@ -42,7 +43,8 @@ class OnHost(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         hosts = tree_map_only(torch.Tensor, lambda t: self.behind.get(t.data_ptr(), t), args)
-        result = func(*hosts, **(kwargs or {}))
+        kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), kwargs or {})
+        result = func(*hosts, **kwargs)
         return args[0] if func._schema.is_mutable and result is not None else result
 
 
@@ -71,4 +73,27 @@ def test_what_torch_lacks_is_refused_with_the_reason(make):
     with pytest.raises(RuntimeError, match="needs torch's own code") as caught:
         make([param]).step()
     assert _C.why_no_kernels(GPU) in str(caught.value)
+    assert values.tolist() == [1] * 4
+
+
+def test_clip_grad_norm_runs_torchs_code(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)  # it moves the norms to the GPU
+    mode = OnHost()
+    param, _ = mode.parameter()
+    with mode:
+        norm = fused_optim.clip_grad_norm_([param], 1.0, foreach=False)
+    assert norm == 2
+    assert mode.behind[param.grad.data_ptr()].tolist() == pytest.approx([0.5] * 4)
+
+
+def test_keras_keeps_such_variables_from_the_kernels():
+    tensors = pytest.importorskip("fused_optim.keras._tensors")
+    assert tensors.engine_takes([torch.ones(4)])
+    assert not tensors.engine_takes([torch.ones(4), OnHost().ones()])
+
+
+def test_a_functional_optimizer_says_what_to_use_instead():
+    param, values = OnHost().parameter()
+    with pytest.raises(RuntimeError, match=r"no kernels for cuda:0.*same name in torch\.optim"):
+        FunctionalSGD([param]).step([param.grad])
     assert values.tolist() == [1] * 4

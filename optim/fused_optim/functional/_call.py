@@ -2,8 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch._jit_internal import is_scripting
 
 from fused_optim import _dtypes
+from fused_optim._native import _C
+from fused_optim._state import PLAIN_TYPES
 from fused_optim.functional._signatures import omitted
 
 
@@ -61,6 +64,20 @@ def _stray_counters(params: list[Tensor], state: list[Tensor], first: int) -> di
     return strays
 
 
+@torch.jit.unused
+def _check_device(param: Tensor) -> None:
+    """The op refuses any such parameter too, but cannot say what to call in its place."""
+    if torch.compiler.is_compiling() or param.is_meta or type(param) not in PLAIN_TYPES:
+        return
+    if obstacle := _C.why_no_kernels(param.device):
+        raise RuntimeError(
+            f"fused_optim has no kernels for {param.device}: {obstacle}. Use the function of the "
+            "same name in torch.optim, or a main class such as fused_optim.AdamW, which runs "
+            "torch's code there. `python -m fused_optim` shows how to reinstall. Nothing was "
+            "changed."
+        )
+
+
 def run(
     rule: str,
     params: list[Tensor],
@@ -81,6 +98,8 @@ def run(
             "call the function of the same name in torch.optim"
         )
     check_length("grads", len(grads), params)
+    if len(params) > 0 and not params[0].is_cpu and not is_scripting():
+        _check_device(params[0])
     keys: list[str] = []
     state: list[Tensor] = []
     for lists in [arrays, counters]:

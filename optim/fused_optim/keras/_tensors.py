@@ -9,6 +9,7 @@ import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from torch import Tensor
 
+from fused_optim._native import _C
 from fused_optim._state import PLAIN_TYPES
 
 # `Variable.value` consults three scopes, which costs more than a small tensor's whole update.
@@ -29,7 +30,8 @@ def writable(variables: Iterable[keras.Variable]) -> list[Tensor]:
 
 def engine_takes(tensors: Iterable[Tensor]) -> bool:
     """False for sharded tensors, and for devices that have no kernels."""
-    return all(type(each) in PLAIN_TYPES and (each.is_cpu or each.is_cuda) for each in tensors)
+    kinds = {(type(each), None if each.is_cpu else each.device) for each in tensors}
+    return all(cls in PLAIN_TYPES and not (gpu and _C.why_no_kernels(gpu)) for cls, gpu in kinds)
 
 
 def as_tensor(value: Any) -> Tensor:
