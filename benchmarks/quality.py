@@ -1,4 +1,5 @@
-"""python -m benchmarks.quality: trains a small transformer with AdamW in each storage format.
+"""python -m benchmarks.quality: trains a small transformer with AdamW in each storage format,
+and with MuonAdamW.
 
 The text is the Python language reference that ships with Python, read as bytes.
 """
@@ -20,7 +21,7 @@ WIDTH, CONTEXT, BATCH, EVERY = 64, 32, 16, 100
 # The learning rate, and the factor on the gradients of one column in 8. Adam is blind to that
 # factor, unless its state cannot hold neighbours so far apart.
 SETTINGS = ((3e-3, 1), (1e-4, 1), (3e-3, 1000))
-TORCH_BF16 = "bf16, torch.optim"
+TORCH_BF16, MUON = "bf16, torch.optim", "fp32, MuonAdamW"
 
 
 class Transformer(nn.Module):
@@ -50,15 +51,25 @@ def curve(
 ) -> list[float]:
     """Held-out loss after every EVERY steps."""
     torch.manual_seed(seed)
-    dtype, options = FORMATS.get(name, (torch.bfloat16, {}))
+    dtype, options = FORMATS.get(name, (torch.float32 if name == MUON else torch.bfloat16, {}))
     model = Transformer().to(dtype)
     optim: Any = torch.optim if name == TORCH_BF16 else fused_optim
-    optimizer = optim.AdamW(model.parameters(), lr=lr, **options)
+    optimizer = (
+        fused_optim.MuonAdamW(model, lr, betas=(0.9, 0.999), weight_decay=0.01)
+        if name == MUON
+        else optim.AdamW(model.parameters(), lr=lr, **options)
+    )
+
+    def loss_on(text: torch.Tensor) -> Any:
+        """In fp32 whatever the weights are, so that only the optimizer's formats differ."""
+        weights = {key: param.float() for key, param in model.named_parameters()}
+        return torch.func.functional_call(model, weights, text)
+
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps, lr / 10)
     held_out, training, losses = rows[:256], rows[256:], []
     for step in range(1, steps + 1):
         optimizer.zero_grad()
-        model(training[torch.randint(len(training), (BATCH,))]).backward()
+        loss_on(training[torch.randint(len(training), (BATCH,))]).backward()
         for param in model.parameters():
             if param.grad is not None:
                 param.grad[..., ::8] *= outliers
@@ -66,7 +77,7 @@ def curve(
         schedule.step()
         if step % EVERY == 0:
             with torch.no_grad():
-                losses.append(model(held_out).item())
+                losses.append(loss_on(held_out).item())
     return losses
 
 
@@ -77,8 +88,8 @@ def main() -> None:
     parser.add_argument(
         "--format",
         nargs="+",
-        choices=[*FORMATS, TORCH_BF16],
-        default=[*FORMATS, TORCH_BF16],
+        choices=[*FORMATS, TORCH_BF16, MUON],
+        default=[*FORMATS, TORCH_BF16, MUON],
         help="beside fp32",
     )
     parser.add_argument("--plot", type=Path, default=Path("docs/quality.png"))

@@ -35,7 +35,7 @@ from fused_optim._optimizers.sgd import SGD
 from fused_optim._optimizers.sparse_adam import SparseAdam
 from fused_optim._optimizers.stable_adamw import StableAdamW
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ADOPT",
     "ASGD",

@@ -213,3 +213,17 @@ def test_views_of_a_flat_buffer_at_every_offset(dtype, stages, device):
     assert_identical(snapshot(ours), snapshot(clean))
     assert_identical([view.grad for view in views], [twin.grad for twin in copies])
     assert_identical(weights[:, [0, -1]], before[:, [0, -1]])
+
+
+def test_a_parameter_for_each_column_of_a_matrix():
+    """Their ranges all overlap, and there are too many to look at every pair."""
+    matrix = torch.zeros(3, 40_000)
+    columns = list(matrix.unbind(1))
+    for column in columns:
+        column.grad = torch.ones(3)
+    (optimizer := fused_optim.SGD(columns, lr=1)).step()
+    assert (matrix == -1).all()
+    (across := matrix[1, 7:9]).grad = torch.ones(2)
+    optimizer.add_param_group({"params": [across]})
+    with pytest.raises(RuntimeError, match=r"overlaps in memory with parameter .*\[[78]\]"):
+        optimizer.step()

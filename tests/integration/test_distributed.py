@@ -18,6 +18,7 @@ import fused_optim
 import fused_optim.apex
 from cases import ONE_EACH, Case
 from composed import ALL
+from fused_optim import _distributed
 from helpers import assert_identical, make_params, set_grads
 from ranks import Ranks, place, two_ranks, whole
 
@@ -112,6 +113,33 @@ def test_two_dimensional_mesh(tmp_path):
             four.run(dtensors_match, Case(name), ALL, (2, 2))
     finally:
         four.close()
+
+
+def gradient_dropped_while_shards_are_described():
+    """Python code runs in the middle of such a step, and so may any other thread."""
+    plain = nn.Parameter(torch.zeros(100_000))
+    mesh = init_device_mesh("cpu", (2,))
+    spread = nn.Parameter(distribute_tensor(torch.zeros(4), mesh, [Shard(0)]))
+    spread.grad = torch.zeros_like(spread)
+    optimizer = fused_optim.SGD([spread, plain], lr=1, max_grad_norm=1e9)
+    plain.grad = torch.zeros_like(plain)
+    optimizer.step()
+    plain.grad, describe, litter = torch.ones_like(plain), _distributed.Shards.__init__, []
+
+    def drop(*arguments):
+        plain.grad = None
+        litter.extend(torch.full_like(plain, 7) for _ in range(4))  # takes any memory just freed
+        describe(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_distributed.Shards, "__init__", drop)
+        optimizer.step()
+    assert litter
+    assert (plain == -1).all()
+
+
+def test_gradient_dropped_during_a_step_with_dtensors(two):
+    two.run(gradient_dropped_while_shards_are_described)
 
 
 def refusals():

@@ -69,6 +69,7 @@ static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format, 
     job.host_memory = malloc(fo_memory_needed(&job).host_bytes);
     for (int i = 0; i < STEPS; i++)
         if (fo_begin(&job) || fo_prepare(&job) || fo_update(&job)) abort();
+    if (!fo_measure_gradients(&job)) abort(); /* no stage has asked for room for a norm */
     free(job.host_memory);
 
     uint64_t hash = 0;
