@@ -53,7 +53,7 @@ def commands(rehearse: bool, out: Path) -> dict[str, list[list[str]]]:
         sanitizer += [
             "compute-sanitizer",
             "--error-exitcode=1",
-            "--kernel-name=regex=(chunk|tensor|factor|entry|index|upload|sum)_kernel",
+            "--kernel-name=regex=(chunk|tensor|factor|entry|index|upload|sum|mirror)_kernel",
         ]
 
     def bench(name: str, *filters: str) -> list[str]:
@@ -78,6 +78,12 @@ def commands(rehearse: bool, out: Path) -> dict[str, list[list[str]]]:
         "sanitize": [[*sanitizer, *pytest, *SANITIZED_TESTS]],
         "bench": [
             bench("torch", "--optimizer", "SGD", "AdamW", "Adagrad", "RMSprop"),
+            [
+                *python,
+                "-m",
+                "benchmarks.muon",
+                *(["--workload=tiny"] if rehearse else ["--device=cuda"]),
+            ],
             bench(
                 "compiled",
                 "--compile",

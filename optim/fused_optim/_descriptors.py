@@ -53,10 +53,10 @@ class Descriptor(NamedTuple):
 
 @functools.cache
 def describe(rule: str) -> Descriptor:
-    options, states, *flags, first_carried = _C.describe_rule(rule)
+    options, states, whole, products, over_all, first_carried = _C.describe_rule(rule)
     traits = {each[0]: StateTraits(*each) for each in states}
     carried = options[first_carried:] if first_carried else []
-    return Descriptor(options, traits, *flags, carried)
+    return Descriptor(options, traits, whole, products, over_all, carried)
 
 
 def op_options(rule: str, **values: float) -> list[float]:

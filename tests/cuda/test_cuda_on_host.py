@@ -49,7 +49,7 @@ def unbacked_adamw(shapes, dtype, groups=1):
 
 @pytest.mark.parametrize(
     ("workload", "groups", "launches"),
-    [("gpt2", 1, 3), ("gpt2", 13, 3), ("tiny", 1, 2), ("many", 1, 8)],
+    [("gpt2", 1, 3), ("gpt2", 10, 3), ("gpt2", 13, 4), ("tiny", 1, 2), ("many", 1, 8)],
 )
 def test_launches_for_an_adamw_step(workload, groups, launches, grid):
     optimizer, _ = unbacked_adamw(WORKLOADS[workload], torch.float32, groups)

@@ -7,14 +7,13 @@ import subprocess
 import pytest
 
 from fused_optim._native import _C
-from native_programs import c_tests
+from native_programs import kernels_test, lanes_tests
 
 HERE = platform.machine()
 can_emulate = shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")
 emulated = pytest.mark.skipif(not can_emulate, reason="needs gcc-aarch64-linux-gnu and qemu-user")
 TARGETS = [(HERE, isa) for isa in _C.supported_isas()]
-if HERE != "aarch64":
-    TARGETS += [pytest.param("aarch64", isa, marks=emulated) for isa in ("neon", "portable")]
+EMULATED = [("aarch64", isa) for isa in ("neon", "portable")] if HERE != "aarch64" else []
 
 
 def output(machine, *command):
@@ -27,15 +26,21 @@ def output(machine, *command):
     return result.stdout
 
 
-@pytest.mark.parametrize(("machine", "isa"), [*TARGETS, (HERE, "cuda")])
+@pytest.mark.parametrize(
+    ("machine", "isa"),
+    [*TARGETS, (HERE, "cuda"), *(pytest.param(*each, marks=emulated) for each in EMULATED)],
+)
 def test_lanes(machine, isa):
-    assert [output(machine, program) for program in c_tests(machine)[1][isa]] == ["ok\n"] * 2
+    assert [output(machine, program) for program in lanes_tests(machine, isa)] == ["ok\n"] * 2
 
 
 @pytest.mark.parametrize(
-    ("machine", "isa"), [target for target in TARGETS if target != (HERE, "portable")]
+    ("machine", "isa"),
+    [target for target in TARGETS if target != (HERE, "portable")]
+    # Compiling every kernel once more takes minutes.
+    + [pytest.param(*each, marks=[emulated, pytest.mark.slow]) for each in EMULATED],
 )
 def test_kernels_give_the_bits_of_the_portable_lanes(machine, isa):
-    expected = output(HERE, c_tests(HERE)[0], "portable").splitlines()
+    expected = output(HERE, kernels_test(HERE), "portable").splitlines()
     assert len({line.split()[-1] for line in expected}) >= 16
-    assert output(machine, c_tests(machine)[0], isa).splitlines() == expected
+    assert output(machine, kernels_test(machine), isa).splitlines() == expected

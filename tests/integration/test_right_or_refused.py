@@ -78,7 +78,7 @@ CAUSES = {
     "accumulation_steps": "fused_optim: accumulation_steps cannot be used with no_sync",
     "int8 state": "fused_optim: state_dtype=torch.int8 cannot be used with",
     "step_in_backward": "fused_optim: step_in_backward cannot be used with (Distr|Fully)",
-    "Muon": "Muon only supports 2D parameters",
+    "Muon": "Muon needs whole tensors",
 }
 
 

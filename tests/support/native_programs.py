@@ -6,6 +6,7 @@ import platform
 
 from filelock import FileLock
 
+from fused_optim._native import LIBRARY, PACKAGE
 from tools.native_build import ISA_FLAGS, LAYOUTS, ROOT, Build, core_objects, cpu_objects
 
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
@@ -40,27 +41,33 @@ def cuda_on_host(tiny=True, sanitized=False):
 
 
 @functools.cache
-def c_tests(machine):
-    """The kernels' test program, and the lanes' test programs of each instruction set."""
-    options = {} if machine == platform.machine() else {"cc": [f"{machine}-linux-gnu-gcc"]}
-    with building(machine, **options) as build:
-        link = [*build.cc, *(["-static"] if options else [])]
-        objects = [
-            build.c("tests/native/kernels_test.c"),
-            *core_objects(build),
-            *cpu_objects(build, machine),
-        ]
-        kernels = build.link(link, "kernels_test", objects, "-lm")
-        lanes = {}
-        for isa, flags in {**ISA_FLAGS[machine], "portable": [], "cuda": []}.items():
-            for layout in ("f32", "f64"):
-                name = f"lanes_{isa}_{layout}"
-                source = build.c(
-                    "tests/native/lanes_test.c",
-                    *flags,
-                    f"-DFO_ISA_{isa.upper()}",
-                    f"-DFO_LAYOUT={layout}",
-                    variant=name,
-                )
-                lanes.setdefault(isa, []).append(build.link(link, name, [source], "-lm"))
-    return kernels, lanes
+def kernels_test(machine):
+    """For this machine it uses the package's library, as a user's C program would."""
+    with building(machine, **_compiler_for(machine)) as build:
+        objects = [build.c("tests/native/kernels_test.c")]
+        if machine == platform.machine():
+            library = [str(PACKAGE / LIBRARY), f"-Wl,-rpath,{(PACKAGE / LIBRARY).parent}"]
+            return build.link(build.cc, "kernels_test", objects, *library)
+        objects += [*core_objects(build), *cpu_objects(build, machine)]
+        return build.link([*build.cc, "-static"], "kernels_test", objects, "-lm")
+
+
+@functools.cache
+def lanes_tests(machine, isa):
+    programs = []
+    with building(f"{machine}-lanes", **_compiler_for(machine)) as build:
+        for layout in ("f32", "f64"):
+            name = f"lanes_{isa}_{layout}"
+            flags = [
+                *ISA_FLAGS[machine].get(isa, []),
+                f"-DFO_ISA_{isa.upper()}",
+                f"-DFO_LAYOUT={layout}",
+            ]
+            source = build.c("tests/native/lanes_test.c", *flags, variant=name)
+            static = [] if machine == platform.machine() else ["-static"]
+            programs.append(build.link([*build.cc, *static], name, [source], "-lm"))
+    return programs
+
+
+def _compiler_for(machine):
+    return {} if machine == platform.machine() else {"cc": [f"{machine}-linux-gnu-gcc"]}
