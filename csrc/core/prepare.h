@@ -221,9 +221,9 @@ FO_INLINE void conclude_tensor(int rule, const fo_plan *plan, const fo_segment *
     write_counters(tensor, &counts);
 }
 
-/* Only tensors in double stand for groups. */
 FO_INLINE void carry_group(int rule, const fo_plan *plan, int32_t index) {
-    const fo_stages *stages = &plan->stages;
+    /* Only tensors in double stand for groups. */
+    const fo_stages *stages = &plan->stages; // NOLINT(clang-analyzer-deadcode.DeadStores)
     if (!FO_DOUBLE || (stages->found_inf && *stages->found_inf != 0)) return;
     if (stages->window_calls && read_number(stages->window_calls, stages->window_format) != 0)
         return;

@@ -108,12 +108,14 @@ FO_INLINE void store_as(int format, int rule, const coefficients *c, char *data,
 }
 
 #if !FO_DOUBLE
+// NOLINTBEGIN(clang-analyzer-security.ArrayBound): it cannot see that only states are blocked
 /* A turn that is no whole bundle takes one block. */
 FO_INLINE int8_blocks blocks_at(const fo_span *span, int array, int64_t offset, stride by) {
     return (int8_blocks){span->data[array] + offset,
                          span->scales.of_state[array - FO_STATE] + (uint64_t)offset / FO_INT8_BLOCK,
                          by.vecs == BUNDLE ? FO_WORDS : FO_INT8_BLOCK};
 }
+// NOLINTEND(clang-analyzer-security.ArrayBound)
 
 FO_INLINE void load_int8(int rule, const fo_span *span, int64_t offset, stride by,
                          vec (*values)[FO_ARRAYS], int array) {
@@ -214,7 +216,7 @@ FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tenso
          at = advanced(at, BUNDLE * FO_LANES))
         run_lanes(pass, &c, &formats, &span, at, (stride){BUNDLE, FO_LANES, ahead}, &sums);
     /* With int8 state the rest goes block by block, whether that is two vecs or part of one. */
-    if ((int)FO_LANES < (int)FO_INT8_BLOCK) {
+    if (FO_MASTER_OR_INT8 && (int)FO_LANES < (int)FO_INT8_BLOCK) {
         for (; formats.blocked && at.offset < span.count; at = advanced(at, FO_INT8_BLOCK))
             run_lanes(pass, &c, &formats, &span, at, (stride){2, FO_LANES, ahead}, &sums);
         formats.blocked = 0;

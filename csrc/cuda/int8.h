@@ -15,8 +15,9 @@ FO_INLINE char *codes_at(const fo_tensor *tensor, int array, int64_t index) {
 }
 
 FO_INLINE uint8_t *scale_at(const fo_tensor *tensor, int array, int64_t index) {
-    uint8_t *scale =
-        (uint8_t *)tensor->data[array + SCALES_SHIFT] + (uint64_t)index / FO_INT8_BLOCK;
+    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): only states are blocked
+    uint8_t *scale = (uint8_t *)tensor->data[array + SCALES_SHIFT];
+    scale += (uint64_t)index / FO_INT8_BLOCK;
     FO_ASSUME_GLOBAL(scale);
     return scale;
 }

@@ -123,9 +123,9 @@ inline void Views::show(const at::Tensor &tensor, int operand, bool written, fo_
             .count = tensor.numel(),
             .dims = static_cast<int32_t>(tensor.dim()),
             .format = static_cast<uint8_t>(format),
-            .order = tensor.is_contiguous()                  ? FO_ROW_MAJOR
-                     : tensor.is_non_overlapping_and_dense() ? FO_PERMUTED
-                                                             : FO_WITH_GAPS,
+            .order = static_cast<uint8_t>(tensor.is_contiguous()                  ? FO_ROW_MAJOR
+                                          : tensor.is_non_overlapping_and_dense() ? FO_PERMUTED
+                                                                                  : FO_WITH_GAPS),
             .is_offloaded = is_elsewhere,
             .is_complex = tensor.is_complex()};
     view.data = address(tensor, operand, written, span_of(view));
