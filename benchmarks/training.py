@@ -71,6 +71,14 @@ def embeddings() -> tuple[nn.Module, Loss]:
     return model, lambda: model(bags).square().mean()
 
 
+def transformer() -> tuple[nn.Module, Loss]:
+    """4 layers of width 256, on 256 tokens."""
+    layers = (nn.TransformerEncoderLayer(256, 4, 1024, 0, batch_first=True) for _ in range(4))
+    model = nn.Sequential(nn.Embedding(8192, 256), *layers, nn.Linear(256, 8192))
+    text = torch.randint(8192, (2, 128))
+    return model, lambda: nn.functional.cross_entropy(model(text).flatten(0, 1), text.flatten())
+
+
 def training_step(
     make: Callable[[], tuple[nn.Module, Loss]], cls: Any, clip: bool = False, **options: Any
 ) -> Callable[[], None]:
@@ -95,6 +103,11 @@ def contenders() -> dict[str, dict[str, Callable[[], None]]]:
             "ours": training_step(lora, fused_optim.AdamW, max_grad_norm=1.0),
             "torch": training_step(lora, torch.optim.AdamW, clip=True),
             "torch fused": training_step(lora, torch.optim.AdamW, clip=True, fused=True),
+        },
+        "transformer, AdamW with clipping": {
+            "ours": training_step(transformer, fused_optim.AdamW, max_grad_norm=1.0),
+            "torch": training_step(transformer, torch.optim.AdamW, clip=True),
+            "torch fused": training_step(transformer, torch.optim.AdamW, clip=True, fused=True),
         },
         "embeddings, Adagrad": {
             "ours": training_step(embeddings, fused_optim.Adagrad),
