@@ -243,9 +243,9 @@ void Views::commit() const {
 void Views::write_back() const {
     const c10::NoGradGuard no_grad;
     for (const at::Tensor &values : values_to_unscale_) {
-        at::Tensor factor = call_.grad_scale->to(values.device(), at::kDouble)
-                                .reshape({})
-                                .reciprocal(); // NOLINT(bugprone-unchecked-optional-access)
+        // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only a scale queues these
+        const at::Tensor &scale = *call_.grad_scale;
+        at::Tensor factor = scale.to(values.device(), at::kDouble).reshape({}).reciprocal();
         if (call_.found_inf && call_.found_inf->defined())
             factor = factor.masked_fill(call_.found_inf->to(values.device()).reshape({}).ne(0), 1);
         values.mul_(factor);
