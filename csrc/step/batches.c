@@ -110,7 +110,7 @@ bool fo_batch_is_full(const fo_table *table) {
 }
 
 /* Takes the state that the kernels do not see out of the parameter's operands. */
-void fo_join_batch(const fo_work *step, fo_table *table, int32_t position, fo_param *param) {
+void fo_join_batch(fo_work *step, fo_table *table, int32_t position, fo_param *param) {
     const fo_batch *batch = &table->batch;
     const bool has_moments = batch->group && (param->operands & FO_BIT(MOMENTS));
     param->operands &= ~FO_BIT(MOMENTS);
@@ -125,6 +125,8 @@ void fo_join_batch(const fo_work *step, fo_table *table, int32_t position, fo_pa
                rows);
     if (view->order != FO_ROW_MAJOR) SERVICE(step, make_dense, MOMENTS, view);
     *APPEND(step, table->moments) = *view;
+    table->moments_operand = MOMENTS;
+    hash_range(&step->hashes.written, view->data, view->count * format_bytes(view->format));
 }
 
 int32_t fo_part_count(const fo_batch *batch) {

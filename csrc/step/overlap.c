@@ -23,6 +23,20 @@ static bool is_line(const fo_tensor *tensor, int place) {
     return tensor->form == FO_MATRICES && place >= FO_STORED_ROWS && place < FO_ACCUMULATOR;
 }
 
+/* The state that a batch keeps beside its tensors, if that is at this place. */
+static const fo_view *moments_at(const fo_table *table, int32_t tensor, int place) {
+    return tensor < table->moments.count && place == table->moments_operand
+               ? &table->moments.items[tensor]
+               : NULL;
+}
+
+static const void *data_at(const fo_table *table, int32_t index, int place) {
+    const fo_tensor *tensor = &table->tensors.items[index];
+    if (place >= FO_SCALES) return table->scales.items[tensor->scales].of_state[place - FO_SCALES];
+    const fo_view *moments = moments_at(table, index, place);
+    return moments ? moments->data : tensor->data[place];
+}
+
 static int axis_count(const extent *x) {
     return tensor_of(x)->strided & FO_BIT(x->place) ? tensor_of(x)->axis_count : 0;
 }
@@ -40,6 +54,8 @@ static int64_t axis_bytes(const extent *x, int i) {
  */
 static int64_t reach(const extent *x, int64_t period) {
     const fo_tensor *tensor = tensor_of(x);
+    const fo_view *moments = moments_at(x->table, x->tensor, x->place);
+    if (moments) return moments->count * format_bytes(moments->format);
     if (x->place >= FO_SCALES) return tensor->size / FO_INT8_BLOCK;
     int64_t bytes = format_bytes(tensor->format[x->place]);
     if (x->place >= FO_ARRAYS) return bytes;
@@ -72,10 +88,7 @@ static extent_list extents_of(const fo_work *step, bool only_read) {
             const unsigned places = (FO_BIT(FO_OPERANDS) - 1) | tensor->blocked
                                                                     << (FO_SCALES - FO_STATE);
             EACH_BIT (place, places & (only_read ? ~table->written : ~0U)) {
-                const void *data =
-                    place < FO_SCALES
-                        ? tensor->data[place]
-                        : table->scales.items[tensor->scales].of_state[place - FO_SCALES];
+                const void *data = data_at(table, i, (int)place);
                 if (!data || (tensor->size == 0 && (place < FO_ARRAYS || place >= FO_SCALES)))
                     continue;
                 if (place == FO_GRAD && (tensor->sparse || is_own_gradient(table, tensor)))

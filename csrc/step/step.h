@@ -51,6 +51,7 @@ typedef struct fo_table {
     LIST(fo_sparse) sparse;
     LIST(fo_scales) scales;
     LIST(fo_view) moments; /* in a batch, each tensor's state for each row */
+    int32_t moments_operand;
     fo_job job;
 } fo_table;
 
@@ -118,6 +119,6 @@ void fo_start_job(const fo_work *step, const fo_device *device, fo_job *job);
 fo_batch fo_batch_of(const fo_work *step, int32_t position, const fo_param *param);
 bool fo_same_batch(const fo_batch *a, const fo_batch *b);
 bool fo_batch_is_full(const fo_table *table);
-void fo_join_batch(const fo_work *step, fo_table *table, int32_t position, fo_param *param);
+void fo_join_batch(fo_work *step, fo_table *table, int32_t position, fo_param *param);
 void fo_place_batches(const fo_work *step);
 void fo_orthogonalise(const fo_work *step, const fo_table *table);

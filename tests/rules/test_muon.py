@@ -145,3 +145,16 @@ def test_bad_later_group_changes_nothing(group, error, cause):
     with pytest.raises(error, match=cause):
         train(optimizer)
     assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("other", ["second_momentum_buffer", "momentum_buffer", "grad"])
+def test_row_state_that_overlaps_is_refused(other, device):
+    first, second = params = make_params(device, shapes=[(4, 6)] * 2)
+    optimizer = fused_optim.Muon(params, row_beta=0.9)
+    train(optimizer, steps=2)
+    memory = {"grad": first.grad, **optimizer.state[first]}[other]
+    optimizer.state[second]["second_momentum_buffer"] = memory.view(-1, 1)[-4:]
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=r"second_momentum_buffer.*Nothing was changed"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
