@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import io
 import json
 
 import pytest
@@ -12,6 +11,7 @@ from torch.testing import assert_close
 import fused_optim
 from cases import Case
 from composed import Composed
+from copies import reopened, through_a_file
 from helpers import assert_identical, clones, make_params, params_of, snapshot, train, twins
 from originals import original, original_class, towards
 
@@ -103,11 +103,6 @@ def assert_follows(ours, theirs):
             assert float(group[key]) == pytest.approx(float(other[key]), rel=1e-9), key
 
 
-def through_a_file(checkpoint):
-    torch.save(checkpoint, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
-
-
 @pytest.mark.parametrize("case", EVERY, ids=str)
 def test_every_option_and_a_checkpoint_each_way(case, device):
     ours, theirs = pair(case, device)
@@ -117,9 +112,9 @@ def test_every_option_and_a_checkpoint_each_way(case, device):
     # New optimizers know nothing of the options but what the checkpoints say.
     plain = Case(case.name, {"lr": 1.0})
     resumed = plain.ours(two_groups(clones(params_of(ours))))
-    resumed.load_state_dict(through_a_file(theirs.state_dict()))
+    resumed.load_state_dict(through_a_file(theirs))
     returned = original(case.name, two_groups(clones(params_of(theirs))), lr=1.0)
-    returned.load_state_dict(through_a_file(ours.torch_state_dict()))
+    returned.load_state_dict(reopened(ours.torch_state_dict()))
     run(theirs, resumed, returned, ours)
     assert_follows(resumed, theirs)
     assert_follows(ours, returned)
@@ -233,7 +228,7 @@ def test_in_a_combined(case, device):
     other = fused_optim.SGD(make_params(device), lr=0.1)
     combined = fused_optim.Combined([other, ours])
     for _ in range(2):
-        combined.load_state_dict(through_a_file(combined.state_dict()))
+        combined.load_state_dict(through_a_file(combined))
         for skip in SKIPS[:6]:
             towards(
                 [torch.ones(shape) for shape in SHAPES],

@@ -10,10 +10,13 @@ import torch
 from helpers import clones, params_of
 
 
-def through_a_file(optimizer, **options):
-    file = io.BytesIO()
-    torch.save(optimizer.state_dict(), file)
+def reopened(checkpoint, **options):
+    torch.save(checkpoint, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+def through_a_file(optimizer, **options):
+    return reopened(optimizer.state_dict(), **options)
 
 
 def by_state_dict(case, optimizer):
