@@ -4,8 +4,7 @@ An array comes as entries of the state: its own, and for int8 that of its scales
 """
 
 import math
-import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +12,9 @@ from torch import Tensor
 
 from fused_optim import _format1, _formats, _offload
 from fused_optim._descriptors import StateTraits
-from fused_optim._dtensors import cuts, is_dtensor, local, placed_like
-from fused_optim._rule import Rule
+from fused_optim._dtensors import cuts, is_dtensor, local, placed_like, sharded_like
 
 Entries = dict[str, Tensor]
-_SAMPLE, _MOST_TRIES = 256, 32
 
 
 def shape_of(traits: StateTraits, param: Tensor) -> list[int]:
@@ -54,7 +51,7 @@ def find_int8_problem(key: str, param: Tensor, state: Mapping[str, Any]) -> str 
             f"state '{key}' has shape {list(codes.shape)}, "
             f"but the parameter needs {list(param.shape)}"
         )
-    if not has_whole_blocks(param) or is_dtensor(codes) != is_dtensor(param):
+    if not has_whole_blocks(codes) or (is_dtensor(codes) and not is_dtensor(param)):
         return (
             f"state '{key}' is int8, but this parameter or its shards cut its blocks of 8. "
             "Save torch_state_dict(), which has it as float32"
@@ -63,50 +60,6 @@ def find_int8_problem(key: str, param: Tensor, state: Mapping[str, Any]) -> str 
         return f"state '{key}' is int8, but has no uint8 '{name}' beside it"
     if list(scales.shape) != (shape := _formats.scales_shape(param.shape)):
         return f"state '{name}' has shape {list(scales.shape)}, but the parameter needs {shape}"
-    return None
-
-
-def _codes_as_numbers(traits: StateTraits, array: Tensor) -> bool | None:
-    """None if its first elements, which are all that this reads, are too alike to tell."""
-    values = local(array).flatten()[:_SAMPLE].tolist()
-    if not all(
-        isinstance(each, float) and each.is_integer() and -128 <= each < 128 for each in values
-    ):
-        return False
-    if traits.divides and min(values, default=0) < 0:
-        return True
-    if len(set(values)) < _formats.BLOCK:
-        return None
-    # Codes crowd just below their block's largest, which is at least 120.
-    return (
-        max(values) >= 120 and statistics.median(int(each) % 128 for each in values if each) >= 96
-    )
-
-
-def find_converted_codes(
-    rule: Rule, saved: Iterable[tuple[Tensor, Any]]
-) -> tuple[Tensor, str] | None:
-    """torch.distributed.checkpoint converts what it reads to the dtype that it reads into, and
-    passes over scales that it was not asked for. That leaves no trace but in the values."""
-    # One array speaks for its group, but not for those that shards made wider.
-    tries = _MOST_TRIES
-    for param, state in saved:
-        if tries <= 0 and (not is_dtensor(param) or has_whole_blocks(param)):
-            continue
-        if not isinstance(state, dict) or _formats.scales_shape(param.shape) is None:
-            continue
-        for key in state.keys() & rule.arrays:
-            traits, array = rule.states[key], state[key]
-            is_dense = isinstance(array, Tensor) and not (array.is_sparse or array.is_meta)
-            if traits.of_stage or not is_dense or type(local(array)) is not Tensor:
-                continue
-            if verdict := _codes_as_numbers(traits, array):
-                return param, (
-                    f"state '{key}' holds int8 codes that were read as {array.dtype}. Resume with "
-                    'state_dtype="int8" and shards that keep blocks of 8 whole, or save '
-                    "torch_state_dict(), which has the values as float32"
-                )
-            tries = tries - 1 if verdict is None else 0
     return None
 
 
@@ -159,7 +112,10 @@ class Array(NamedTuple):
             _offload.wait([self.param])
         entries = self._replace(shape=list(saved[key].shape))._zeros()
         if has_format and not saved[key].is_sparse:
-            return {each: entries[each].copy_(saved[each].detach()) for each in keys}
+            return {
+                each: array.copy_(sharded_like(array, saved[each].detach()))
+                for each, array in entries.items()
+            }
         self._fill(entries, values := values_of(self.traits, self.param, state))
         # Format 2 holds all that format 1 did, but for a momentum's infinities.
         was_int8 = saved[key].dtype == self.dtype == torch.int8
@@ -207,9 +163,10 @@ class Array(NamedTuple):
 
     def _fill(self, entries: Entries, values: Tensor) -> None:
         array, *scales = entries.values()
+        values = sharded_like(array, values.detach())
         if not scales:
-            array.copy_(values.detach())
+            array.copy_(values)
             return
         if is_dtensor(array):  # the values may be placed otherwise
-            values = torch.empty_like(array, dtype=torch.float32).copy_(values.detach())
+            values = torch.empty_like(array, dtype=torch.float32).copy_(values)
         _formats.encode(local(values), local(array), local(scales[0]), self.traits.divides)

@@ -4,13 +4,25 @@ from typing import Any
 
 import torch
 
-from fused_optim import _arrays, _dtypes, _format1, _offload, _one_dtype, _options, _state
+from fused_optim import (
+    _arrays,
+    _dtypes,
+    _format1,
+    _kinds,
+    _offload,
+    _one_dtype,
+    _options,
+    _packing,
+    _state,
+)
 from fused_optim._rule import Group, Rule
 from fused_optim._state import State
 
 # Torch's loader would cast each entry to its parameter's dtype, but passes on unseen whatever is
 # not under a parameter's id. All that we have restored goes through it under this key.
 _RESTORED = object()
+# Among torch's hooks, whose ids count up from 0. Registering one takes microseconds.
+_OUR_HOOK = -1
 
 # A state's keys, each with its dtype and whether it is a counter.
 _Form = list[tuple[str, torch.dtype, bool]]
@@ -27,11 +39,13 @@ class WithCheckpoints(_state.WithState, _options.WithOptions):
 
     def state_dict(self) -> dict[str, Any]:
         self._wait_for_state()
-        with (
-            self.register_state_dict_post_hook(_lend_offloaded, prepend=True),
-            self.register_state_dict_post_hook(_fit_for_gathering, prepend=True),
-        ):
+        hooks = self._optimizer_state_dict_post_hooks
+        hooks[_OUR_HOOK] = _finish_saved
+        hooks.move_to_end(_OUR_HOOK, last=False)  # before the user's own
+        try:
             return super().state_dict()
+        finally:
+            hooks.pop(_OUR_HOOK, None)
 
     def __getstate__(self) -> dict[str, Any]:
         self._wait_for_state()
@@ -41,10 +55,22 @@ class WithCheckpoints(_state.WithState, _options.WithOptions):
         """As in torch, but state keeps its precision. Of our own options, those that the
         constructor named keep their values, and so do those that the checkpoint lacks."""
         optimizer = self._unwrapped()
-        # The hook runs after the user's own.
-        with optimizer.register_load_state_dict_pre_hook(_prepared), torch.inference_mode(False):
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return WithCheckpoints.load_state_dict(optimizer, state_dict)
+        hooks = optimizer._optimizer_load_state_dict_pre_hooks
+        hooks[_OUR_HOOK] = _prepared  # after the user's own
+        try:
             super(WithCheckpoints, optimizer).load_state_dict(state_dict)
+        finally:
+            hooks.pop(_OUR_HOOK, None)
         optimizer._check_ranks([])
+
+    def _convert_saved(self, checkpoint: dict[str, Any]) -> None:
+        """May bring a whole checkpoint into another library's layout."""
+
+    def _convert_loaded(self, checkpoint: dict[str, Any]) -> None:
+        """The reverse, on a shallow copy."""
 
     def _adapt_saved(self, group: Group, saved: Group) -> None:
         """May change the copy of one of this class's groups that a checkpoint is to have."""
@@ -63,27 +89,34 @@ class WithCheckpoints(_state.WithState, _options.WithOptions):
         super().__setstate__(state)
 
 
-def _fit_for_gathering(optimizer: Any, checkpoint: dict[str, Any]) -> None:
-    """Meets what torch's distributed checkpoints demand, before the user's own hooks run."""
-    states = checkpoint["state"]
-    for group, saved in zip(optimizer.param_groups, checkpoint["param_groups"], strict=True):
-        optimizer._member_of(group)._adapt_saved(group, saved)
+def _finish_saved(optimizer: Any, checkpoint: dict[str, Any]) -> None:
+    """Much of this is what torch's distributed checkpoints demand."""
+    states, groups = checkpoint["state"], optimizer.param_groups
+    for group, saved in zip(groups, checkpoint["param_groups"], strict=True):
+        member = optimizer._member_of(group)
+        member._adapt_saved(group, saved)
         if chosen := group.get("state_dtype"):  # they cannot gather a dtype
             saved["state_dtype"] = str(chosen).removeprefix("torch.")
         # If any parameter has state, they look for an entry for each.
-        if states and not _state.keeps_state(optimizer._member_of(group)._rule, group):
+        if states and not _state.keeps_state(member._rule, group):
             for param, saved_id in zip(group["params"], saved["params"], strict=True):
                 if param.requires_grad:
                     states.setdefault(saved_id, {})
-    _one_dtype.widen(optimizer.param_groups, checkpoint)
-
-
-def _lend_offloaded(optimizer: Any, checkpoint: dict[str, Any]) -> None:
+    _one_dtype.widen(groups, checkpoint)
+    keys = _state.keys_in(states)
+    optimizer._convert_saved(checkpoint)
     states = checkpoint["state"]
-    for group, saved in zip(optimizer.param_groups, checkpoint["param_groups"], strict=True):
+    for group, saved in zip(groups, checkpoint["param_groups"], strict=True):
+        rule = optimizer._member_of(group)._rule
+        # State keeps its dtype when the group's changes.
+        has_codes = saved.get("state_dtype") == "int8" or not keys.isdisjoint(rule.scales)
+        if not (has_codes or group.get("offload")):
+            continue
         for param, saved_id in zip(group["params"], saved["params"], strict=True):
-            if _offload.applies(group, param) and isinstance(states.get(saved_id), dict):
-                states[saved_id] = optimizer._loans.lend(states[saved_id])
+            if isinstance(state := states.get(saved_id), dict):
+                if _offload.applies(group, param):
+                    state = optimizer._loans.lend(state)
+                states[saved_id] = _packing.packed(rule, state)
 
 
 def has_same_sizes(groups: list[Group], saved_groups: list[Group]) -> bool:
@@ -94,6 +127,7 @@ def has_same_sizes(groups: list[Group], saved_groups: list[Group]) -> bool:
 
 def _prepared(optimizer: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A checked copy of `checkpoint`."""
+    optimizer._convert_loaded(checkpoint)
     groups = optimizer.param_groups
     if not has_same_sizes(groups, checkpoint["param_groups"]):
         return checkpoint  # for torch's loader to refuse
@@ -131,9 +165,6 @@ class _Loader:
         served: dict[object, bool] = {}
         offloads = group.get("offload")
         forms: dict[object, _Form | None] = {}
-        states = zip(params, map(self._saved_states.get, group["params"]), strict=True)
-        if found := _arrays.find_converted_codes(self._optimizer._member_of(group)._rule, states):
-            raise self._refusal(*found)
         for param, saved_id in zip(params, group["params"], strict=True):
             if not (saved := self._saved_states.get(saved_id)):
                 continue
@@ -141,6 +172,7 @@ class _Loader:
             if (place := param.device if is_plain else id(param)) not in served:
                 served[place] = _state.has_kernels(group, param)
             if not served[place]:
+                self._refuse_codes(group, param, saved)
                 continue
             self._left_to_torch.pop(saved_id, None)
             if "master_weight" in saved:
@@ -200,9 +232,20 @@ class _Loader:
         name = _state.name_among(self._optimizer.param_groups, param)
         return ValueError(f"fused_optim: cannot load {name}: {problem}. Nothing was changed.")
 
+    def _refuse_codes(self, group: Group, param: torch.Tensor, saved: State) -> None:
+        for key in saved.keys() & self._optimizer._member_of(group)._rule.arrays:
+            value = saved[key]
+            if _packing.is_placeholder(value) or getattr(value, "dtype", None) == torch.int8:
+                raise self._refusal(
+                    param,
+                    f"state '{key}' is int8, but torch's own code steps this parameter. Save "
+                    "torch_state_dict(), which has the values as float32",
+                )
+
     def _converted(self, group: Group, param: torch.Tensor, saved: State) -> tuple[State, State]:
         """The entries that the rule knows, and the others."""
         member = self._optimizer._member_of(group)
+        saved = _packing.unpacked(member._rule, saved)
         if problem := _state.find_problem(member._rule, param, saved):
             raise self._refusal(param, problem)
         state: State = {}
@@ -220,6 +263,8 @@ class _Loader:
                 state |= array.restored(saved)
             else:
                 state[key] = _state.new_counter(traits, group, param, value)
+        if unknown and (problem := _kinds.find_other_kind(member, group, param.dim(), saved)):
+            raise self._refusal(param, problem)
         return state, unknown
 
 
@@ -250,7 +295,7 @@ def _for_torch(rule: Rule, groups: list[Group], checkpoint: dict[str, Any]) -> d
     state = dict(checkpoint["state"])
     for group, saved_group in zip(groups, checkpoint["param_groups"], strict=True):
         for param, saved_id in zip(group["params"], saved_group["params"], strict=True):
-            saved = _state.without_stages(rule, state.pop(saved_id, {}))
+            saved = _packing.unpacked(rule, _state.without_stages(rule, state.pop(saved_id, {})))
             entries = {
                 key: _arrays.values_of(rule.states[key], param, saved)
                 if key in rule.arrays and getattr(value, "dtype", None) == torch.int8

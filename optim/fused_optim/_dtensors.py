@@ -32,6 +32,15 @@ def placed_like(model: Any, part: Tensor, shape: Sequence[int] | None = None) ->
     return type(model)(part, spec, requires_grad=False)
 
 
+def sharded_like(model: Any, tensor: Tensor) -> Any:
+    """For a tensor that each rank has whole. Nothing is sent."""
+    if not is_dtensor(model) or is_dtensor(tensor):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+
+
 def viewed_as(tensor: Any, dtype: torch.dtype) -> Any:
     """The same bits. DTensor has no such view of its own."""
     return placed_like(tensor, local(tensor).view(dtype))

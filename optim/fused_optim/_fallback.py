@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fused_optim import _offload
+from fused_optim._kinds import namesake_of
 from fused_optim._native import _C
 from fused_optim._options import WithOptions
 from fused_optim._rule import Group
@@ -53,9 +54,7 @@ def _torch_step(
         if group.get("differentiable")
         else f"a {type(param).__name__} on {param.device}"
     )
-    namesake = next(
-        cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("torch.optim")
-    )
+    namesake = namesake_of(type(optimizer))
     if namesake is torch.optim.Optimizer or own_options:
         lacking = ", ".join(own_options) or type(optimizer).__name__
         obstacle = _obstacle(group, param)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fused_optim import _arrays, _dtypes, _offload
+from fused_optim import _arrays, _dtypes, _offload, _packing
 from fused_optim._base import OptimizerBase
 from fused_optim._descriptors import StateTraits
 from fused_optim._dtensors import is_dtensor as is_dtensor
@@ -102,6 +102,11 @@ def without_stages(rule: Rule, state: State) -> State:
     }
 
 
+def keys_in(states: dict[Any, Any]) -> set[str]:
+    """All that any parameter's state has. A user's own entries need not be dicts."""
+    return set().union(*filter(dict.__instancecheck__, states.values()))
+
+
 def keeps_state(rule: Rule, group: Group) -> bool:
     """Whether the rule itself has any under this group's options."""
     return any(
@@ -122,6 +127,12 @@ def find_problem(rule: Rule, param: torch.Tensor, state: State) -> str | None:
             return (
                 f"state '{key}' is a {type(local(value)).__name__}, another library's storage "
                 "format. Replace it with a plain tensor first, as by its dequantize()"
+            )
+        if _packing.is_placeholder(value):
+            return (
+                f"state '{key}' was saved as int8, and its codes were not read. Resume with "
+                'state_dtype="int8" and shards that keep blocks of 8 whole, or save '
+                "torch_state_dict(), which has the values as float32"
             )
         if key in rule.counters:
             is_number = (
@@ -203,11 +214,20 @@ class WithState(OptimizerBase):
             completed = {}
             for group, param, keys in missing:
                 member, old = self._member_of(group), self.state.get(param)
-                if problem := old and find_problem(member._rule, param, old):
-                    name = name_among(self.param_groups, param)
-                    raise RuntimeError(f"fused_optim: {name}: {problem}. Nothing was changed.")
+                if old:
+                    self._check_written(member._rule, param, old)
                 completed[param] = member._completed(group, param, keys, shared)
             return completed
+
+    def _check_written(self, rule: Rule, param: torch.Tensor, state: State) -> None:
+        """ZeroRedundancyOptimizer puts a checkpoint's entries straight into the state."""
+        entries = _packing.unpacked(rule, state)
+        if problem := find_problem(rule, param, entries):
+            name = name_among(self.param_groups, param)
+            raise RuntimeError(f"fused_optim: {name}: {problem}. Nothing was changed.")
+        state.update(entries)
+        for key in state.keys() - entries.keys():
+            del state[key]
 
     def _completed(
         self, group: Group, param: torch.Tensor, keys: list[str], shared: State

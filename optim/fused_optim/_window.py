@@ -5,7 +5,7 @@ from typing import Any
 
 from fused_optim._base import OptimizerBase
 from fused_optim._rule import Group
-from fused_optim._state import WINDOW_KEYS, State, shared_counts
+from fused_optim._state import WINDOW_KEYS, State, keys_in, shared_counts
 
 
 class WithWindow(OptimizerBase):
@@ -53,8 +53,7 @@ class WithWindow(OptimizerBase):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        states = (each for each in self.state.values() if isinstance(each, dict))
-        self._may_have_window = not all(map(WINDOW_KEYS.isdisjoint, states))
+        self._may_have_window = not WINDOW_KEYS.isdisjoint(keys_in(self.state))
         self._was_averaging = False
 
 

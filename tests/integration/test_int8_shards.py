@@ -14,11 +14,13 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import fused_optim
+from copies import reopened
 from formats import INT8
-from helpers import assert_identical, params_of, train
+from helpers import assert_identical, clones, make_params, params_of, train
 from ranks import Ranks, two_ranks, whole
 
 pytestmark = [
@@ -131,7 +133,7 @@ def columns_cut_blocks(folder):
     advance(optimizer, seed=1)
     assert optimizer.state[model[0]]["exp_avg"].dtype == torch.bfloat16
     dcp.load(state := get_optimizer_state_dict(model, optimizer), checkpoint_id=folder)
-    with pytest.raises(ValueError, match=r"holds int8 codes that were read as torch.bfloat16"):
+    with pytest.raises(ValueError, match="was saved as int8, and its codes were not read"):
         set_optimizer_state_dict(model, optimizer, state)
 
 
@@ -143,7 +145,7 @@ def test_shards_that_cut_blocks_keep_wider_state_and_refuse_codes(tmp_path):
 
 
 @pytest.mark.parametrize("cls", [fused_optim.AdamW, fused_optim.Lion, fused_optim.Adagrad])
-def test_codes_that_were_read_as_numbers_are_refused(cls, tmp_path):
+def test_wider_state_is_not_read_from_codes(cls, tmp_path):
     model, optimizer = built("plain", cls)
     advance(optimizer, seed=1)
     dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
@@ -153,10 +155,86 @@ def test_codes_that_were_read_as_numbers_are_refused(cls, tmp_path):
         set_optimizer_state_dict(model, wider, state)
 
 
-def test_whole_numbers_are_not_taken_for_codes():
-    param = nn.Parameter(torch.zeros(16, 16))
-    param.grad = torch.arange(-128.0, 128).reshape(16, 16)
-    optimizer = fused_optim.SGD([param], momentum=0.9)
-    optimizer.step()
-    optimizer.load_state_dict(optimizer.state_dict())
-    assert_identical(optimizer.state[param]["momentum_buffer"], param.grad)
+@pytest.mark.parametrize("flatten", [False, True])
+def test_torch_does_not_step_on_a_distributed_checkpoint_of_codes(flatten, tmp_path):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    model, optimizer = built("plain")
+    advance(optimizer, seed=1)
+    dcp.save(get_optimizer_state_dict(model, optimizer, options=options), checkpoint_id=tmp_path)
+    theirs = torch.optim.AdamW(model.parameters())
+    dcp.load(
+        state := get_optimizer_state_dict(model, theirs, options=options), checkpoint_id=tmp_path
+    )
+    set_optimizer_state_dict(model, theirs, state, options=options)
+    with pytest.raises(AttributeError, match="'int' object"):
+        advance(theirs, seed=2)
+
+
+def flattened(folder):
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    (model, saved), (other, resumed) = built("FSDP2"), built("FSDP2")
+    advance(saved, seed=1)
+    dcp.save(get_optimizer_state_dict(model, saved, options=options), checkpoint_id=folder)
+    dcp.load(
+        state := get_optimizer_state_dict(other, resumed, options=options), checkpoint_id=folder
+    )
+    set_optimizer_state_dict(other, resumed, state, options=options)
+    other.load_state_dict(model.state_dict())
+    assert_identical(gathered(resumed), gathered(saved))
+
+
+def test_flattened(tmp_path):
+    two_ranks().run(flattened, tmp_path)
+
+
+def from_a_whole_checkpoint(how):
+    """Each rank must have what one process has after `load_state_dict`."""
+    for saved_as, loaded_as, broadcast in [
+        ("int8", "int8", True),
+        ("float32", "int8", True),
+        ("float32", "int8", False),
+        ("int8", "float32", False),
+    ]:
+        model, saved = built("plain", state_dtype=saved_as)
+        advance(saved, seed=1)
+        _, expected = built("plain", state_dtype=loaded_as)
+        expected.load_state_dict(reopened(saved.state_dict()))
+        full = reopened(get_optimizer_state_dict(model, saved, options=FULL))
+        model, resumed = built(how, state_dtype=loaded_as)
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+        given = {} if broadcast and dist.get_rank() else full
+        set_optimizer_state_dict(model, resumed, given, options=options)
+        ours, theirs = (each.torch_state_dict()["state"] for each in (resumed, expected))
+        # Shards are rounded to int8 with other noise, by one step of three bits at most.
+        is_recoded = how == "FSDP2" and saved_as == "float32"
+        limits = {"rtol": 0.13, "atol": 1e-4} if is_recoded else {"rtol": 0, "atol": 0}
+        for index, state in theirs.items():
+            for key, value in state.items():
+                torch.testing.assert_close(whole(ours[index][key]), value, **limits)
+        advance(resumed, seed=2)
+
+
+@pytest.mark.parametrize("how", ["plain", "FSDP2"])
+def test_whole_checkpoints_cross_dtypes_and_reach_every_rank(how):
+    two_ranks().run(from_a_whole_checkpoint, how)
+
+
+def under_zero():
+    params = make_params(shapes=SHAPES)
+    unbroken = ZeroRedundancyOptimizer(params, fused_optim.AdamW, **INT8)
+    train(unbroken, steps=2)
+    for rank in range(2):
+        unbroken.consolidate_state_dict(to=rank)
+        if dist.get_rank() == rank:
+            checkpoint = reopened(unbroken.state_dict())
+    resumed = ZeroRedundancyOptimizer(clones(params), fused_optim.AdamW, **INT8)
+    resumed.load_state_dict(reopened(checkpoint))
+    alone = fused_optim.AdamW(clones(params))
+    alone.load_state_dict(checkpoint)
+    train(unbroken, resumed, alone, steps=2)
+    assert_identical(params_of(resumed), params)
+    assert_identical(params_of(alone), params)
+
+
+def test_zero_resumes_exactly():
+    two_ranks().run(under_zero)

@@ -21,15 +21,6 @@ def _skips_zeros(group: Group) -> bool:
     return bool((group.get("accumulation_steps") or 1) > 1)
 
 
-def _count_in_ints(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
-    checkpoint["state"] = {
-        key: {**state, "step": int(state["step"])}
-        if isinstance(state, dict) and "step" in state
-        else state
-        for key, state in checkpoint["state"].items()
-    }
-
-
 class SparseAdam(FusedOptimizer, torch.optim.SparseAdam):
     """`torch.optim.SparseAdam`, fused: only the rows in the gradient are read and written."""
 
@@ -52,7 +43,11 @@ class SparseAdam(FusedOptimizer, torch.optim.SparseAdam):
         super().__init__(params, lr, betas, eps, maximize)
         self._set_options(options, fused=fused, capturable=capturable)
 
-    def state_dict(self) -> dict[str, Any]:
+    def _convert_saved(self, checkpoint: dict[str, Any]) -> None:
         """Its `step` counts are ints, as torch's are."""
-        with self.register_state_dict_post_hook(_count_in_ints, prepend=True):  # before the user's
-            return super().state_dict()
+        checkpoint["state"] = {
+            key: {**state, "step": int(state["step"])}
+            if isinstance(state, dict) and "step" in state
+            else state
+            for key, state in checkpoint["state"].items()
+        }

@@ -121,25 +121,14 @@ class ApexOptimizer(FusedOptimizer):
             pairs = zip(group["params"], saved["params"], strict=True)
             yield group, saved, [(param, states[key]) for param, key in pairs if states.get(key)]
 
-    def state_dict(self) -> dict[str, Any]:
-        """In apex's layout."""
+    def _convert_saved(self, checkpoint: dict[str, Any]) -> None:
+        for _, saved, states in self._editable(checkpoint):
+            self._to_apex(saved, states)
 
-        def convert(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
-            for _group, saved, states in self._editable(checkpoint):
-                self._to_apex(saved, states)
-
-        with self.register_state_dict_post_hook(convert, prepend=True):  # before the user's hooks
-            return super().state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def _convert_loaded(self, checkpoint: dict[str, Any]) -> None:
         """Takes apex's checkpoints and torch's. Options that one lacks keep their values."""
-
-        def convert(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
-            for group, saved, states in self._editable(checkpoint):
-                self._from_apex(group, saved, states)
-
-        with self.register_load_state_dict_pre_hook(convert):  # on torch's copy of `state_dict`
-            super().load_state_dict(state_dict)
+        for group, saved, states in self._editable(checkpoint):
+            self._from_apex(group, saved, states)
 
 
 class CountingOptimizer(ApexOptimizer):
