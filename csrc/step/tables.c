@@ -74,13 +74,9 @@ static fo_table *open_table(fo_work *step, int32_t position, const fo_param *par
     return step->open = table;
 }
 
-fo_table *fo_table_for(fo_work *step, int32_t position, fo_param *param, unsigned written) {
+__attribute__((noinline)) static fo_table *find_table(fo_work *step, int32_t position,
+                                                      fo_param *param, unsigned written) {
     const fo_step_group *group = &step->given->groups[param->group];
-    fo_table *last = step->open;
-    if (last && last->last_group == param->group &&
-        fo_rules[group->rule]->kind != FO_EXTERNAL_DIRECTION &&
-        takes(last, param, group->rule, NULL))
-        return last;
     const bool external = fo_rules[group->rule]->kind == FO_EXTERNAL_DIRECTION;
     /* An empty shard still takes part in joining its matrix. */
     const bool batched = external && (param->operands & FO_BIT(FO_STATE)) &&
@@ -92,4 +88,12 @@ fo_table *fo_table_for(fo_work *step, int32_t position, fo_param *param, unsigne
     if (table->last_group != param->group) use_options(step, table, group);
     table->last_group = param->group;
     return table;
+}
+
+fo_table *fo_table_for(fo_work *step, int32_t position, fo_param *param, unsigned written) {
+    fo_table *last = step->open;
+    if (last && last->last_group == param->group &&
+        fo_rules[last->rule]->kind != FO_EXTERNAL_DIRECTION && takes(last, param, last->rule, NULL))
+        return last;
+    return find_table(step, position, param, written);
 }

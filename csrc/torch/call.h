@@ -20,6 +20,13 @@ inline int scales_of(int operand, const at::Tensor &tensor) {
     return has ? FO_SCALES + operand - FO_STATE : 0;
 }
 
+inline void prefetch(const at::Tensor &tensor) {
+    const char *impl = reinterpret_cast<const char *>(tensor.unsafeGetTensorImpl());
+    for (size_t line = 0; line < sizeof(c10::TensorImpl); line += 64)
+        __builtin_prefetch(impl + line);
+    __builtin_prefetch(impl + sizeof(c10::TensorImpl) - 1); // it need not begin a line
+}
+
 // Whether it is in the host's memory, and a GPU can step it there.
 inline bool is_offloaded(const at::Tensor &tensor) {
     return tensor.defined() && tensor.is_cpu() && (tensor.numel() == 0 || tensor.is_pinned());
@@ -61,7 +68,7 @@ class Call {
 
     // Taking a reference to a tensor that Python owns calls back into the interpreter, which would
     // cost more than the rest of the walk. So the caller keeps these alive.
-    void borrow(const at::Tensor &tensor) {
+    [[gnu::always_inline]] void borrow(const at::Tensor &tensor) {
         using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
         tensors.emplace_back(Pointer::reclaim(tensor.unsafeGetTensorImpl()));
     }

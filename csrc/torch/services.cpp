@@ -134,7 +134,10 @@ const fo_device *Services::device(c10::Device id) {
 const fo_services Services::table = {
     .describe =
         [](void *context, int32_t position, unsigned written, fo_param *param) {
-            param->device = self(context).device(self(context).views.next_param().device());
+            const c10::Device id = self(context).views.next_param().device();
+            const std::pmr::list<Device> &known = self(context).devices;
+            param->device = !known.empty() && known.front().id == id ? &known.front()
+                                                                     : self(context).device(id);
             self(context).views.describe(position, written, *param);
         },
     .make_dense = [](void *context, int operand,

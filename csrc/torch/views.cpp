@@ -71,9 +71,7 @@ template <typename... Parts> void Views::fail(int operand, const Parts &...parts
 const at::Tensor &Views::take() {
     constexpr ptrdiff_t AHEAD = 10;
     if (call_.tensors.data() + call_.tensors.size() - next_ > 2 * AHEAD) {
-        const char *impl = reinterpret_cast<const char *>(next_[2 * AHEAD].unsafeGetTensorImpl());
-        for (size_t line = 0; line < sizeof(c10::TensorImpl); line += 64)
-            __builtin_prefetch(impl + line);
+        prefetch(next_[2 * AHEAD]);
         const c10::StorageImpl *storage =
             next_[AHEAD].unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
         __builtin_prefetch(storage);

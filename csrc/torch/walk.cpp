@@ -36,6 +36,23 @@ bool has_kernels(const at::Tensor &param) {
     return !dispatches_itself(param) && (param.is_cpu() || !why_no_kernels(param.device()));
 }
 
+const at::Tensor *gradient_of(const at::Tensor &param) {
+    const c10::AutogradMetaInterface *autograd = param.unsafeGetTensorImpl()->autograd_meta();
+    return autograd ? &static_cast<const torch::autograd::AutogradMeta *>(autograd)->grad_
+                    : nullptr;
+}
+
+// A walk over thousands of tensors mostly waits for their scattered objects. Each of these leads to
+// the next, so each is fetched a few parameters before that is.
+void fetch_ahead(c10::ArrayRef<PyObject *> params, size_t index) {
+    constexpr size_t GAP = 3;
+    if (index + 3 * GAP >= params.size()) return;
+    __builtin_prefetch(params[index + 3 * GAP]);
+    PyObject *far = params[index + 2 * GAP], *near = params[index + GAP];
+    if (THPVariable_CheckExact(far)) prefetch(unpack(far));
+    if (THPVariable_CheckExact(near)) __builtin_prefetch(gradient_of(unpack(near)));
+}
+
 // Counters may arrive as numbers, or on another device. Python mends those.
 bool is_usable(py::handle value, int operand, const at::Tensor &param) {
     if (!value || !THPVariable_Check(value.ptr())) return false;
@@ -106,10 +123,13 @@ class Walk {
         call_.tensors.reserve(5 * count);
         objects_.reserve(count);
         owners_.reserve(3 * count);
+        loose_grads_.reserve(count);
         for (size_t g = 0; g < groups_.size(); g++) {
             const fo_operand_sets sets = fo_group_operands(call_.stages.data(), &call_.groups[g]);
-            for (size_t i = 0; i < items(groups_[g].params).size(); i++)
+            for (size_t i = 0; i < items(groups_[g].params).size(); i++) {
+                fetch_ahead(items(groups_[g].params), i);
                 visit(g, sets, items(groups_[g].params)[i]);
+            }
         }
     }
 
@@ -243,10 +263,7 @@ class Walk {
         const at::Tensor &param = unpack(object);
         const bool distributed = !group.differentiable && is_dtensor(object);
         const py::object local = distributed ? object.attr(names().local) : object;
-        const c10::AutogradMetaInterface *autograd = param.unsafeGetTensorImpl()->autograd_meta();
-        const at::Tensor *grad =
-            autograd ? &static_cast<const torch::autograd::AutogradMeta *>(autograd)->grad_
-                     : nullptr;
+        const at::Tensor *grad = gradient_of(param);
         const int role =
             grad && grad->defined() ? FO_HAS_GRAD : role_without_grad(group, param, object);
         if (role < 0) return;

@@ -104,7 +104,8 @@ def run(
     state: list[Tensor] = []
     for lists in [arrays, counters]:
         for key, column in lists.items():
-            check_length("the list of " + key, len(column), params)
+            if len(column) != len(params):  # the name takes time to make
+                check_length("the list of " + key, len(column), params)
             keys.append(key)
             state += column
 
