@@ -34,10 +34,12 @@ def chores(optim: ModuleType, params: Params, **options: bool) -> dict[str, Step
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    arguments = parser.parse_args()
+    device, dtype = arguments.device, getattr(torch, arguments.dtype)
     print("Torch's faster path over ours:")
     for workload in ("tiny", "many", "resnet50"):
-        params = make_params(WORKLOADS[workload], torch.float32, device)
+        params = make_params(WORKLOADS[workload], dtype, device)
         all_chores = {
             "ours": chores(fused_optim, params),
             "default": chores(torch.optim, params),
@@ -61,7 +63,7 @@ def main() -> None:
         ("elements", [(2**21,)] * 8, [(10 * 2**21,)] * 8),
     ]:
         steps = {
-            str(i): fused_optim.AdamW(make_params(list(shapes), torch.float32, device)).step
+            str(i): fused_optim.AdamW(make_params(list(shapes), dtype, device)).step
             for i, shapes in enumerate((small, large))
         }
         before, after = (time.wall for time in race(steps, device, 7).values())

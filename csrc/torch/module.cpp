@@ -16,8 +16,7 @@ Source::Source(py::handle description) {
 py::object Source::read(py::handle group, double &value) const {
     py::object found;
     if (is_function) found = key(group);
-    else if (!key.is_none())
-        found = py::reinterpret_borrow<py::object>(PyDict_GetItem(group.ptr(), key.ptr()));
+    else if (!key.is_none()) found = py::reinterpret_borrow<py::object>(lookup(group, key));
     if (found && item >= 0 && !found.is_none())
         found = py::reinterpret_borrow<py::sequence>(found)[item];
     if (!found || found.is_none()) {
@@ -28,7 +27,9 @@ py::object Source::read(py::handle group, double &value) const {
     }
     if (!PyFloat_Check(found.ptr()) && !PyLong_Check(found.ptr()) && THPVariable_Check(found.ptr()))
         return found;
-    value = PyFloat_AsDouble(found.ptr());
+    // PyFloat_AsDouble would make a float object of an int or a bool.
+    value =
+        PyLong_Check(found.ptr()) ? PyLong_AsDouble(found.ptr()) : PyFloat_AsDouble(found.ptr());
     if (value == -1 && PyErr_Occurred()) {
         PyErr_Clear();
         TORCH_CHECK_TYPE(false, "fused_optim: '", py::str(key).cast<std::string>(),
@@ -77,6 +78,29 @@ py::tuple describe_rule(const std::string &name) {
         rule->kind == FO_EXTERNAL_DIRECTION, over_all, fo_first_carried(rule->traits));
 }
 
+// A copy of a saved state that has `form`, or else None. fused_optim._checkpoint describes a form.
+// Counters beside a CPU parameter are copied too, and others are left to the caller.
+py::object with_form(py::handle object, const py::dict &saved, const py::list &form) {
+    const at::Tensor &param = THPVariable_Unpack(object.ptr());
+    auto state = py::reinterpret_steal<py::dict>(PyDict_Copy(saved.ptr()));
+    for (const py::handle entry : form) {
+        const py::handle key = items(entry)[0];
+        const auto dtype = py::handle(items(entry)[1]).cast<at::ScalarType>();
+        const bool is_counter = items(entry)[2] == Py_True;
+        const py::handle value = lookup(saved, key);
+        if (!value || !THPVariable_CheckExact(value.ptr())) return py::none();
+        const at::Tensor &tensor = THPVariable_Unpack(value.ptr());
+        if (tensor.scalar_type() != dtype || tensor.layout() != at::kStrided ||
+            (is_counter ? tensor.dim() || tensor.requires_grad() || tensor.is_meta() ||
+                              (param.is_cpu() && !tensor.is_cpu())
+                        : tensor.sizes() != param.sizes() || tensor.strides() != param.strides() ||
+                              tensor.device() != param.device() || tensor.is_inference()))
+            return py::none();
+        if (is_counter && param.is_cpu()) state[key] = tensor.clone();
+    }
+    return state;
+}
+
 std::vector<std::string> supported_isas() {
     std::vector<std::string> isas;
     for (const char *const *isa = fo_cpu_isas; *isa; isa++)
@@ -115,6 +139,7 @@ PYBIND11_MODULE(_C, module) {
         });
     module.def("step_groups", step_groups);
     module.def("describe_rule", describe_rule);
+    module.def("with_form", with_form);
     module.def("supported_isas", supported_isas);
     module.def("why_no_kernels", why_no_kernels);
     module.def("select_isa", select_isa);

@@ -40,9 +40,11 @@ class OptimizerBase(torch.optim.Optimizer):
 
     def _wait_for_state(self) -> None:
         """Comes before the host reads or writes state that may be offloaded."""
-        groups = (group for group in self.param_groups if "offload" in group)
-        _offload.wait(param for group in groups for param in group["params"])
+        for group in self.param_groups:
+            if "offload" in group:
+                _offload.wait(group["params"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(self._fresh_attributes() | vars(self))
+        if "_itself" not in vars(self):  # it is a copy, and not being loaded
+            vars(self).update(self._fresh_attributes() | vars(self))
         super().__setstate__(state)

@@ -1,6 +1,7 @@
 """Saving and loading. A checkpoint is checked and converted before any of it is installed."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import torch
 
@@ -15,6 +16,7 @@ from fused_optim import (
     _packing,
     _state,
 )
+from fused_optim._native import _C
 from fused_optim._rule import Group, Rule
 from fused_optim._state import State
 
@@ -26,6 +28,17 @@ _OUR_HOOK = -1
 
 # A state's keys, each with its dtype and whether it is a counter.
 _Form = list[tuple[str, torch.dtype, bool]]
+
+
+# The types of a group's entries that cannot change.
+_IMMUTABLE = frozenset({bool, int, float, str, type(None), torch.dtype})
+
+
+class _OwnGroups(list[Group]):
+    """Deep copies already. Torch's loader would spend a third of a small load on its own."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
 
 
 class WithCheckpoints(_state.WithState, _options.WithOptions):
@@ -85,7 +98,8 @@ class WithCheckpoints(_state.WithState, _options.WithOptions):
         for param in [key for key, each in states.items() if isinstance(each, dict) and not each]:
             del states[param]
         for param, entries in restored:
-            states[param].update(entries)
+            if (others := states.setdefault(param, entries)) is not entries:
+                others.update(entries)
         super().__setstate__(state)
 
 
@@ -142,7 +156,19 @@ def _prepared(optimizer: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
     loader = _Loader(optimizer, _format1.migrated(states))
     for group, saved_group in zip(groups, saved_groups, strict=True):
         loader.read_group(saved_group, group["params"])
-    return {**checkpoint, "state": loader.finish(), "param_groups": saved_groups}
+    return {**checkpoint, "state": loader.finish(), "param_groups": _copied(saved_groups)}
+
+
+def _copied(groups: list[Group]) -> _OwnGroups:
+    """Makes shallow copies deep. Torch's loader replaces their "params"."""
+    memo: dict[int, Any] = {}
+    for group in groups:
+        for key, value in group.items():
+            if type(value) in _IMMUTABLE or key == "params":
+                continue
+            if type(value) is not tuple or not _IMMUTABLE.issuperset(map(type, value)):
+                group[key] = copy.deepcopy(value, memo)
+    return _OwnGroups(groups)
 
 
 class _Loader:
@@ -156,53 +182,49 @@ class _Loader:
         self._saved_states = saved_states
         self._left_to_torch = dict(saved_states)
         self._restored: list[tuple[torch.Tensor, State]] = []
-        # Counters that a GPU holds or needs, by source, destination and dtype.
+        # Counters that a GPU needs, by source, destination and dtype.
         self._batches: dict[
             tuple[torch.device, torch.device, torch.dtype], list[tuple[State, str]]
         ] = {}
 
     def read_group(self, group: Group, params: list[torch.Tensor]) -> None:
-        served: dict[object, bool] = {}
-        offloads = group.get("offload")
         forms: dict[object, _Form | None] = {}
         for param, saved_id in zip(params, group["params"], strict=True):
             if not (saved := self._saved_states.get(saved_id)):
                 continue
-            is_plain = type(param) in _state.PLAIN_TYPES
-            if (place := param.device if is_plain else id(param)) not in served:
-                served[place] = _state.has_kernels(group, param)
-            if not served[place]:
+            if (kind := (type(param), param.device, param.dtype, *saved)) not in forms:
+                forms[kind] = self._usual_form(group, param, saved)
+            if (form := forms[kind]) and (state := _C.with_form(param, saved, form)):
+                self._left_to_torch.pop(saved_id, None)
+                if not param.is_cpu:
+                    self._fetch_counters(param, state, form)
+            elif _state.has_kernels(group, param):
+                state, self._left_to_torch[saved_id] = self._converted(group, param, saved)
+            else:
                 self._refuse_codes(group, param, saved)
                 continue
-            self._left_to_torch.pop(saved_id, None)
-            if "master_weight" in saved:
-                saved = _with_usable_master(group, param, saved)
-            form = None
-            if is_plain and not (offloads and _offload.applies(group, param)):
-                if (kind := (param.dtype, *saved)) not in forms:
-                    forms[kind] = self._usual_form(group, param, saved)
-                form = forms[kind]
-            if form and _has_form(param, saved, form):
-                state = self._with_own_counters(param, saved, form)
-            else:
-                state, unknown = self._converted(group, param, saved)
-                self._left_to_torch[saved_id] = unknown
             self._restored.append((param, state))
 
     def finish(self) -> dict[Any, Any]:
         """The `state` to hand to torch's loader."""
         for (_, device, _), places in self._batches.items():
             copies = _state.copy_counters([state[key] for state, key in places], device)
-            for (state, key), copy in zip(places, copies, strict=True):
-                state[key] = copy
+            for (state, key), counter in zip(places, copies, strict=True):
+                state[key] = counter
         return {**self._left_to_torch, _RESTORED: self._restored}
 
     def _usual_form(self, group: Group, param: torch.Tensor, saved: State) -> _Form | None:
         """How we would make these keys, if they are a whole state of arrays shaped like `param`."""
         member = self._optimizer._member_of(group)
         rule, form = member._rule, []
-        by_shape = rule.is_factored or _dtypes.chosen_by(group) == torch.int8
-        if by_shape or not saved.keys() >= rule.required(param.dim()):
+        if (
+            type(param) not in _state.PLAIN_TYPES
+            or not _state.has_kernels(group, param)
+            or _offload.applies(group, param)
+            or _state.goes_by_shape(rule, group)
+            or not saved.keys() >= rule.required(param.dim())
+            or ("master_weight" in saved and not group.get("master_weights"))
+        ):
             return None
         for key in saved:
             if key in rule.counters:
@@ -216,17 +238,11 @@ class _Loader:
                 return None
         return form
 
-    def _with_own_counters(self, param: torch.Tensor, saved: State, form: _Form) -> State:
-        state = dict(saved)
+    def _fetch_counters(self, param: torch.Tensor, state: State, form: _Form) -> None:
         for key, dtype, is_counter in form:
-            if not is_counter:
-                continue
-            if param.is_cpu and state[key].is_cpu:
-                state[key] = state[key].clone()
-            else:
+            if is_counter:
                 batch = (state[key].device, param.device, dtype)
                 self._batches.setdefault(batch, []).append((state, key))
-        return state
 
     def _refusal(self, param: torch.Tensor, problem: str) -> ValueError:
         name = _state.name_among(self._optimizer.param_groups, param)
@@ -246,6 +262,8 @@ class _Loader:
         """The entries that the rule knows, and the others."""
         member = self._optimizer._member_of(group)
         saved = _packing.unpacked(member._rule, saved)
+        if "master_weight" in saved:
+            saved = _with_usable_master(group, param, saved)
         if problem := _state.find_problem(member._rule, param, saved):
             raise self._refusal(param, problem)
         state: State = {}
@@ -274,20 +292,6 @@ def _with_usable_master(group: Group, param: torch.Tensor, saved: State) -> Stat
     if not group.get("master_weights") or _dtypes.is_other_half(param, dtype):
         return {key: value for key, value in saved.items() if key != "master_weight"}
     return saved
-
-
-def _has_form(param: torch.Tensor, saved: State, form: _Form) -> bool:
-    usual = (param.shape, param.stride(), param.device)
-    for key, dtype, is_counter in form:
-        value = saved[key]
-        if type(value) is not torch.Tensor or value.dtype is not dtype or value.is_sparse:
-            return False
-        if is_counter:
-            if value.dim() or value.requires_grad or value.is_meta:
-                return False
-        elif (value.shape, value.stride(), value.device) != usual or value.is_inference():
-            return False
-    return True
 
 
 def _for_torch(rule: Rule, groups: list[Group], checkpoint: dict[str, Any]) -> dict[str, Any]:

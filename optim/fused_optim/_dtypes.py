@@ -19,9 +19,10 @@ CHOICES: dict[str | torch.dtype, torch.dtype] = {
 
 def wide(param: Tensor) -> torch.dtype:
     """The parameter's dtype, with 32 bits in place of 16."""
-    if param.dtype in [torch.bfloat16, torch.float16, torch.complex32]:
-        return torch.promote_types(param.dtype, torch.float32)
-    return param.dtype
+    dtype = param.dtype
+    if dtype in [torch.bfloat16, torch.float16]:
+        return torch.float32
+    return torch.complex64 if dtype == torch.complex32 else dtype
 
 
 def default(param: Tensor) -> torch.dtype:

@@ -151,7 +151,7 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
         norm_device: torch.device | None,
     ) -> None:
         """New state is installed together with the update, if that passes its checks."""
-        torch_steps = _fallback.torch_steps(self, foreign)
+        torch_steps = _fallback.torch_steps(self, foreign) if foreign else ()
         if missing or norm_device is not None:
             self._check_ranks(missing)
         completed = self._completed_states(missing)
@@ -175,11 +175,15 @@ class FusedOptimizer(WithWeights, WithWindow, WithCheckpoints):
 
     def _with(self, completed: dict[torch.Tensor, _state.State], holder: Any) -> dict[Any, Any]:
         """The state of the holder's parameters alone, so that a step in parts takes linear time."""
+        if not self.state:
+            return completed
         params = (param for group in holder.param_groups for param in group["params"])
         return {param: self.state[param] for param in params if param in self.state} | completed
 
     def _installing(self, completed: dict[torch.Tensor, _state.State]) -> list[Commit]:
         """Whoever holds a parameter's state dict already sees the new entries too."""
+        if not self.state:
+            return [partial(self.state.update, completed)]
         new = {param: state for param, state in completed.items() if param not in self.state}
         return [
             partial(self.state.update, new),

@@ -11,7 +11,7 @@ from fused_optim._rule import Group, Rule
 from fused_optim._state import State
 
 
-def _descendants(cls: type) -> Iterator[type]:
+def _descendants(cls: Any) -> Iterator[type]:
     for child in cls.__subclasses__():
         yield child
         yield from _descendants(child)

@@ -84,7 +84,9 @@ def options_in(source: Mapping[str, Any]) -> dict[str, Any]:
 
     Raises for an invalid value.
     """
-    found = {}
+    found: dict[str, Any] = {}
+    if NAMES.isdisjoint(source):
+        return found
     for name, (is_valid, expected) in _VALID.items():
         if (value := source.get(name)) is None:
             continue
@@ -103,6 +105,8 @@ def stages_in(source: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_groups(groups: list[Group]) -> None:
     """Every option must be valid, and the stages the same in all groups."""
+    if all(map(NAMES.isdisjoint, groups)):
+        return
     first, *rest = [stages_in(group) for group in groups]
     for other in rest:
         if other != first:
@@ -142,21 +146,23 @@ class WithOptions(WithRanks):
         """`own` are further group keys, which enter if they are true."""
         options = dict(options)
         self._set_norm_group(options.pop("norm_group", None))
-        if unknown := options.keys() - NAMES:
+        if not NAMES.issuperset(options):
             raise TypeError(
                 f"{type(self).__name__}.__init__() got an unexpected keyword argument "
-                f"'{min(unknown)}'"
+                f"'{min(options.keys() - NAMES)}'"
             )
         own = {key: value for key, value in own.items() if value}
         self.defaults.update(own)
         if self.defaults.get("fused") and self.defaults.get("differentiable"):
             raise RuntimeError("`fused` does not support `differentiable`")
-        chosen = own | options_in({**self._usual_options, **options})
-        self.defaults.update({key: chosen[key] for key in chosen if key in STORAGE})
+        if chosen := own | options_in({**self._usual_options, **options}):
+            self.defaults.update({key: chosen[key] for key in chosen if key in STORAGE})
         for group in self.param_groups:
-            group.update(chosen | group | options_in(chosen | group))
+            if chosen or not NAMES.isdisjoint(group):
+                group.update(chosen | group | options_in(chosen | group))
         check_groups(self.param_groups)
-        self._named = self._named.union(options, own.keys() & self._own_keys)
+        if options or own:
+            self._named = self._named.union(options, own.keys() & self._own_keys)
         self._finish_building()
         self._check_ranks([])
 
@@ -174,8 +180,9 @@ class WithOptions(WithRanks):
             check_groups([first, new := in_use | param_group])
             param_group.update(new | options_in(new))
         super().add_param_group(param_group)
-        self._unwrapped()._named |= named - STORAGE
-        self._unwrapped()._named_in_groups |= named & STORAGE
+        if named:
+            self._unwrapped()._named |= named - STORAGE
+            self._unwrapped()._named_in_groups |= named & STORAGE
 
     def _named_for(self, group: Group) -> frozenset[str]:
         return self._named | self._named_in_groups.intersection(group)
@@ -184,7 +191,10 @@ class WithOptions(WithRanks):
         """`saved`, with `group`'s values of the options that the user named or that it lacks."""
         member = self._member_of(group)
         named = self._named | (member._named_for(group) - STAGES)
-        kept = NAMES.union(member._own_keys) - (self._usual_options.keys() - named)
+        kept = NAMES.union(member._own_keys).intersection(group)
+        if not (kept or named):
+            return saved
+        kept -= self._usual_options.keys() - named
         loaded = {key: group[key] for key in group if key in kept} | {
             key: value for key, value in saved.items() if key not in named
         }

@@ -1,6 +1,6 @@
 """The form of optimizer state: which shape and device each entry has, and what it starts as."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -19,6 +19,15 @@ Missing = list[tuple[Group, torch.Tensor, list[str]]]
 PLAIN_TYPES = (torch.nn.Parameter, torch.Tensor)
 WINDOW_KEYS = frozenset({"accumulated_grad", "accumulated_grad_count", "accumulated_calls"})
 _SHARED_KEYS = frozenset({*WINDOW_KEYS, "ema_step"})
+
+
+class Batch(NamedTuple):
+    """What the parameters that get state in one call have in common."""
+
+    # The optimizer-wide counts.
+    shared: State
+    # A new state for each kind of parameter, which others of that kind imitate; or None.
+    models: dict[object, State | None]
 
 
 def name_among(groups: list[Group], param: torch.Tensor) -> str:
@@ -116,6 +125,18 @@ def keeps_state(rule: Rule, group: Group) -> bool:
     )
 
 
+def goes_by_shape(rule: Rule, group: Group) -> bool:
+    """Whether the form of a parameter's state depends on more than its dtype and device."""
+    return rule.is_factored or _dtypes.chosen_by(group) == torch.int8
+
+
+def _imitation(model: State, param: torch.Tensor, counters: frozenset[str]) -> State:
+    return {
+        key: value.clone() if key in counters else torch.zeros_like(param, dtype=value.dtype)
+        for key, value in model.items()
+    }
+
+
 def find_problem(rule: Rule, param: torch.Tensor, state: State) -> str | None:
     """Why `state` cannot be this parameter's, if it cannot."""
     for key, value in state.items():
@@ -209,14 +230,14 @@ class WithState(OptimizerBase):
 
     def _completed_states(self, missing: Missing) -> dict[torch.Tensor, State]:
         joins_stage = any(not _SHARED_KEYS.isdisjoint(keys) for _, _, keys in missing)
-        shared = shared_counts(self.param_groups, self.state) if joins_stage else {}
+        batch = Batch(shared_counts(self.param_groups, self.state) if joins_stage else {}, {})
         with torch.inference_mode(False), torch.no_grad():
             completed = {}
             for group, param, keys in missing:
-                member, old = self._member_of(group), self.state.get(param)
-                if old:
+                member = self._member_of(group)
+                if self.state and (old := self.state.get(param)):
                     self._check_written(member._rule, param, old)
-                completed[param] = member._completed(group, param, keys, shared)
+                completed[param] = member._completed(group, param, keys, batch)
             return completed
 
     def _check_written(self, rule: Rule, param: torch.Tensor, state: State) -> None:
@@ -229,10 +250,31 @@ class WithState(OptimizerBase):
         for key in state.keys() - entries.keys():
             del state[key]
 
-    def _completed(
-        self, group: Group, param: torch.Tensor, keys: list[str], shared: State
-    ) -> State:
+    def _completed(self, group: Group, param: torch.Tensor, keys: list[str], batch: Batch) -> State:
         """A copy of a parameter's state in which `keys` are usable."""
+        old = self.state.get(param, {})
+        if old or type(param) not in PLAIN_TYPES:
+            return self._made(group, param, keys, batch.shared, old)
+        if model := batch.models.get(kind := (id(group), param.dtype, param.device, *keys)):
+            return _imitation(model, param, self._rule.counters)
+        state = self._made(group, param, keys, batch.shared, old)
+        if kind not in batch.models:
+            batch.models[kind] = self._model_from(group, param, state)
+        return state
+
+    def _model_from(self, group: Group, param: torch.Tensor, state: State) -> State | None:
+        """A copy of a new state, if its arrays are plain zeros. A subclass may yet change it."""
+        rule = self._rule
+        if goes_by_shape(rule, group) or _offload.applies(group, param):
+            return None
+        for key in state.keys() & rule.arrays:
+            if rule.states[key].starts_as_param or self._initial_value(key, group, {}):
+                return None
+        return {key: each.clone() if key in rule.counters else each for key, each in state.items()}
+
+    def _made(
+        self, group: Group, param: torch.Tensor, keys: list[str], shared: State, old: State
+    ) -> State:
         if param.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "fused_optim: run one step before capturing a CUDA graph, "
@@ -240,7 +282,6 @@ class WithState(OptimizerBase):
             )
         if param.is_complex() and not self._takes_complex:
             raise RuntimeError(f"{type(self).__name__} does not support complex parameters")
-        old = self.state.get(param, {})
         if "accumulated_grad" in keys and "accumulated_calls" in old:  # it may have missed calls
             old = {key: value for key, value in old.items() if key != "accumulated_calls"}
             keys = [*keys, "accumulated_calls"]

@@ -17,6 +17,7 @@ from helpers import (
     clones,
     make_params,
     params_of,
+    set_grads,
     snapshot,
     train,
     twins,
@@ -179,6 +180,48 @@ def test_load_hooks_see_plain_tensors_and_may_change_them():
     assert seen == [4]
 
 
+def test_loaded_groups_share_nothing_with_the_checkpoint():
+    checkpoint = trained_adam().state_dict()
+    lr, tags = torch.tensor(0.5), ["first"]
+    checkpoint["param_groups"][0] |= {"lr": lr, "tags": (tags,)}
+    optimizer = trained_adam()
+    optimizer.load_state_dict(checkpoint)
+    lr.zero_()
+    tags.clear()
+    (group,) = optimizer.param_groups
+    assert (group["lr"], group["tags"]) == (0.5, (["first"],))
+    assert checkpoint["param_groups"][0]["params"] == [0]
+
+
+def test_hooks_keep_their_order_around_a_failed_load():
+    optimizer, seen = trained_adam(state_dtype="bfloat16"), []
+    with pytest.raises(ValueError, match="has shape"):
+        optimizer.load_state_dict(trained_adam(shape=(4,)).state_dict())
+
+    def note(_, checkpoint):
+        seen.append(checkpoint["param_groups"][0]["state_dtype"])
+
+    for prepend in (False, True):
+        optimizer.register_state_dict_post_hook(note, prepend=prepend)
+        optimizer.register_load_state_dict_pre_hook(note, prepend=prepend)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == ["bfloat16"] * 4  # as in the file, and not as in the live group
+
+
+def test_a_later_base_class_still_saves_and_loads():
+    class WithNote(torch.optim.Optimizer):
+        def state_dict(self):
+            return super().state_dict() | {"note": "kept"}
+
+        def load_state_dict(self, state_dict):
+            self.note = state_dict["note"]
+            super().load_state_dict(state_dict)
+
+    optimizer = trained_adam(type("Noted", (fused_optim.Adam, WithNote), {}))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.note == "kept"
+
+
 def test_rmsprop_checkpoint_from_before_centered():
     optimizer = fused_optim.RMSprop(make_params())
     train(optimizer)
@@ -301,3 +344,25 @@ def test_checkpoint_of_torchao_is_refused_by_name():
         optimizer.load_state_dict(checkpoint)
     checkpoint["state"][0]["exp_avg"] = checkpoint["state"][0]["exp_avg"].dequantize()
     optimizer.load_state_dict(checkpoint)
+
+
+@every_optimizer
+def test_first_state_does_not_depend_on_the_other_parameters(case):
+    """Most is made in imitation of an earlier parameter's."""
+    params = [
+        torch.nn.Parameter(torch.randn(shape, dtype=dtype).permute(order))
+        for dtype in (torch.float32, torch.bfloat16)
+        for shape, order in [((3, 5), (0, 1)), ((4, 6), (1, 0)), ((2, 8), (0, 1))]
+    ]
+    alone = clones(params)
+    set_grads(params, alone)
+    together = case.ours(params)
+    together.step()
+    for param, twin in zip(params, alone, strict=True):
+        (optimizer := case.ours([twin])).step()
+        forms = [
+            {key: (each.dtype, each.shape, each.stride()) for key, each in state.items()}
+            for state in (together.state[param], optimizer.state[twin])
+        ]
+        assert forms[0] == forms[1]
+        assert together.state[param].get("step") == optimizer.state[twin].get("step")

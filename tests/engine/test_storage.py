@@ -190,7 +190,7 @@ def test_from_torch_and_back(case, kind):
     ours = case.ours(twins(params, lambda param: param.detach().to(dtype, copy=True)), **options)
     ours.load_state_dict(through_a_file(theirs))
     if case.name == "Adam" and "state_dtype" in options:
-        assert ours.state_dict()["state"][0]["exp_avg"].dtype == options["state_dtype"]
+        assert next(iter(ours.state.values()))["exp_avg"].dtype == options["state_dtype"]
     back = case.oracle(clones(params))
     back.load_state_dict(ours.torch_state_dict())
     assert back.param_groups[0].keys() == theirs.param_groups[0].keys()
@@ -253,8 +253,9 @@ def test_spoiled_compact_state(key, spoil, cause):
         make_params(dtype=torch.bfloat16, shapes=[(3, 104)]), master_weights=True, **INT8
     )
     train(optimizer)
+    (state,) = optimizer.state.values()
+    state[key] = spoil(state[key])
     checkpoint = optimizer.state_dict()
-    checkpoint["state"][0][key] = spoil(checkpoint["state"][0][key])  # the live state too
     with pytest.raises(ValueError, match=f"'{key}' has {cause}"):
         optimizer.load_state_dict(checkpoint)
     with pytest.raises(RuntimeError, match=f"'{key}' .*{cause}"):

@@ -69,7 +69,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
                 state = self.state.get(param, {})
                 if state.keys() - self._rule.scales.keys() == {"step", "sum"}:
                     del self.state[param]
-                    new = self._completed(group, param, ["sum"], {})
+                    new = self._completed(group, param, ["sum"], _state.Batch({}, {}))
                     sums = _state.local(state["sum"])
                     if (
                         state["step"]

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 from fused_optim._engine import FusedOptimizer
 from fused_optim._options import Options
 from fused_optim._rule import Group, Rule
-from fused_optim._state import State
+from fused_optim._state import Batch, State
 
 
 class WithMomentumBuffer(FusedOptimizer):
@@ -17,9 +17,10 @@ class WithMomentumBuffer(FusedOptimizer):
         # A buffer with no count, as torch saves it, is past its first step.
         return key == "step" and state.get("momentum_buffer") is not None
 
-    def _completed(self, group: Group, param: Tensor, keys: list[str], shared: State) -> State:
-        state = super()._completed(group, param, keys, shared)
-        if "momentum_buffer" in keys:  # a buffer that the user removed starts afresh
+    def _completed(self, group: Group, param: Tensor, keys: list[str], batch: Batch) -> State:
+        state = super()._completed(group, param, keys, batch)
+        # A buffer that the user removed starts afresh.
+        if "momentum_buffer" in keys and param in self.state:
             state["step"] = torch.zeros_like(state["step"])
         return state
 

@@ -10,7 +10,7 @@ from fused_optim import _dtypes
 from fused_optim._engine import Commit
 from fused_optim._optimizers.lamb import OWN_DECAY
 from fused_optim._rule import COUNTED, Group, Rule, constant
-from fused_optim._state import State
+from fused_optim._state import Batch, State
 from fused_optim.apex import amp_C
 from fused_optim.apex._base import (
     CountingOptimizer,
@@ -84,8 +84,8 @@ class FusedNovoGrad(CountingOptimizer):
     # later gets its start here: as its state is made, or, if distributed checkpointing made that
     # early, by the mark of a norm of -0.0, which no update leaves and every checkpoint keeps.
 
-    def _completed(self, group: Group, param: Tensor, keys: list[str], shared: State) -> State:
-        state = super()._completed(group, param, keys, shared)
+    def _completed(self, group: Group, param: Tensor, keys: list[str], batch: Batch) -> State:
+        state = super()._completed(group, param, keys, batch)
         if _NORM not in self.state.get(param, ()):
             _start_if_late(group, param, state[_NORM])
         return state
