@@ -123,12 +123,16 @@ FO_INLINE bool rounds_to_nearest(int rule, const coefficients *c, int array) {
     return array == FO_GRAD || array == rule_scratch(rule);
 }
 
+/* An odd multiple of a uniform seed is uniform, so each array gets noise of its own. */
+FO_INLINE vec_bits array_noise(const coefficients *c, int array, vec_bits phase) {
+    return phase + c->seed * (1U + 0x2545F492U * (unsigned)array);
+}
+
 FO_INLINE vec_halves encode_array(int rule, const coefficients *c, int array, int format, vec x,
                                   vec_bits phase) {
     if (array == FO_MASTER) return vec_upper_halves(vec_to_bits(x));
     if (rounds_to_nearest(rule, c, array)) return encode_nearest(format, x);
-    /* An odd multiple of a uniform seed is uniform, so each array gets noise of its own. */
-    return encode_stochastic(format, x, phase + c->seed * (1U + 0x2545F492U * (unsigned)array));
+    return encode_stochastic(format, x, array_noise(c, array, phase));
 }
 #endif
 

@@ -1,4 +1,5 @@
-/* Runs a kernel over a chunk whose arrays need tiles, and over just the rows that need it. */
+/* Runs a kernel over a chunk: through tiles if an array needs them, and over just the rows of a
+ * sparse gradient that need it. */
 #pragma once
 
 #include "cpu/spans.h"
@@ -80,8 +81,14 @@ static void run_all_rows(chunk_run *run, const coefficients *c, const fo_sparse 
     }
 }
 
-FO_INLINE fo_sums run_tiled_chunk(chunk_run run, const coefficients *c, int64_t begin,
-                                  int64_t end) {
+FO_INLINE fo_sums run_kernel(chunk_run run, const coefficients *c, int64_t begin, int64_t end) {
+    if (!tiled_arrays(run.tensor)) {
+        fo_span span;
+        fo_sums total = sums_zero();
+        direct_span(&span, run.plan, run.tensor, begin, end);
+        run.kernel(c, run.tensor, &span, &total);
+        return total;
+    }
     const fo_sparse *sparse = sparse_of(run.plan->sparse, run.tensor);
     if (!sparse) run_tiles(&run, c, (piece){begin, end, -1});
     else if (covers_only_rows(run.tensor, sparse)) run_touched_rows(&run, c, sparse, begin, end);

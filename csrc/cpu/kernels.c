@@ -34,17 +34,13 @@ FO_INLINE void run_chunk(const fo_plan *plan, const fo_task *task, int32_t which
         span_kernel *const kernel = update_kernels[pass.rule];
         if (needs_factors(c, tensor) && needs_one_row(fo_rules[pass.rule])) {
             run_row_chunk((chunk_run){plan, pass, kernel, tensor, PREFETCH_BYTES}, c, begin, end);
-        } else if (tiled_arrays(tensor)) {
-            run_tiled_chunk((chunk_run){plan, pass, kernel, tensor, PREFETCH_BYTES}, c, begin, end);
         } else {
-            fo_span span;
-            direct_span(&span, plan, tensor, begin, end);
-            kernel(c, tensor, &span, NULL);
+            run_kernel((chunk_run){plan, pass, kernel, tensor, PREFETCH_BYTES}, c, begin, end);
         }
     } else if (task->kind == FO_MEASURE) {
         const chunk_run run = {plan, pass, measure_kernels[pass.rule], tensor, PREFETCH_BYTES};
         plan->chunk_sums[plan->chunk_starts[which] + chunk] =
-            pass_runs(pass, c) ? run_tiled_chunk(run, c, begin, end) : sums_zero();
+            pass_runs(pass, c) ? run_kernel(run, c, begin, end) : sums_zero();
     } else if (needs_factors(c, tensor)) {
         if (task->kind == FO_SUM_SQUARES) sum_squares(plan, c, which, chunk);
         else finish_lines(task, plan, c, which, chunk, 0, 1);

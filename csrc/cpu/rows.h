@@ -17,10 +17,10 @@ typedef struct {
 /* So many that the running sum does not hold up the loop. */
 enum { SQUARED_TOGETHER = 4 };
 
-FO_INLINE vec squares_at(const row_run *rows, const fo_span *span, int64_t offset, stride by) {
+FO_INLINE vec squares_at(const row_run *rows, const fo_span *span, int64_t offset, turn by) {
     const fo_pass pass = {FO_RULE_norm, true};
     vec values[SQUARED_TOGETHER][FO_ARRAYS], grads[SQUARED_TOGETHER];
-    load_lanes(pass, rows->c, &rows->formats, span, offset, by, values);
+    load_arrays(pass, rows->c, &rows->formats, span, offset, by, values);
     stage_gradients(rows->c, values, by.vecs, grads);
     vec sum = grads[0] * grads[0];
     FO_EACH (i, by.vecs - 1) sum += grads[i + 1] * grads[i + 1];
@@ -38,11 +38,11 @@ FO_INLINE real sum_of_squares(const row_run *rows, const fo_span *span, int64_t 
         /* Memory is quickest when both streams flow. */
         for (int byte = 0; ahead && byte < TOGETHER * bytes; byte += 64)
             __builtin_prefetch(span->data[FO_PARAM] + offset * bytes + ahead + byte);
-        sum += squares_at(rows, span, offset, (stride){SQUARED_TOGETHER, FO_LANES, ahead});
+        sum += squares_at(rows, span, offset, (turn){SQUARED_TOGETHER, FO_LANES, ahead});
     }
     for (; offset + FO_LANES <= end; offset += FO_LANES)
-        sum += squares_at(rows, span, offset, (stride){1, FO_LANES, ahead});
-    if (offset < end) sum += squares_at(rows, span, offset, (stride){1, (int)(end - offset)});
+        sum += squares_at(rows, span, offset, (turn){1, FO_LANES, ahead});
+    if (offset < end) sum += squares_at(rows, span, offset, (turn){1, (int)(end - offset)});
     FO_UNROLL
     for (int distance = FO_LANES / 2; distance > 0; distance /= 2) sum += vec_swap(sum, distance);
     return vec_first(sum);

@@ -41,8 +41,8 @@ FO_INLINE void add_values(int format, const char *values, int64_t first, int64_t
     for (int64_t i = 0; i < count; i += FO_LANES, sums += sizeof(vec)) {
         vec loaded[1][FO_ARRAYS], sum;
         if (i + FO_LANES <= count)
-            load_as(format, values, first + i, (stride){1, FO_LANES, 0}, loaded, 0);
-        else load_as(format, values, first + i, (stride){1, (int)(count - i), 0}, loaded, 0);
+            load_as(format, values, first + i, (turn){1, FO_LANES, 0}, loaded, 0);
+        else load_as(format, values, first + i, (turn){1, (int)(count - i), 0}, loaded, 0);
         memcpy(&sum, sums, sizeof sum);
         sum += loaded[0][0];
         memcpy(sums, &sum, sizeof sum);

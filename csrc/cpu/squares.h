@@ -16,11 +16,11 @@ static void square_tile(const fo_plan *plan, const coefficients *c, const fo_ten
     for (int64_t offset = 0; offset < span.count; offset += FO_LANES) {
         vec values[1][FO_ARRAYS];
         if (offset + FO_LANES <= span.count)
-            load_lanes(pass, &local, &formats, &span, offset, (stride){1, FO_LANES, PREFETCH_BYTES},
+            load_arrays(pass, &local, &formats, &span, offset, (turn){1, FO_LANES, PREFETCH_BYTES},
                        values);
         else
-            load_lanes(pass, &local, &formats, &span, offset,
-                       (stride){1, (int)(span.count - offset)}, values);
+            load_arrays(pass, &local, &formats, &span, offset,
+                       (turn){1, (int)(span.count - offset)}, values);
         vec square;
         stage_gradients(&local, values, 1, &square);
         square *= square;

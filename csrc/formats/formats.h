@@ -19,12 +19,12 @@ FO_INLINE vec decode_half(int format, vec_halves stored) {
 }
 
 FO_INLINE vec_halves encode_nearest(int format, vec x) {
-    return format == FO_BF16 ? bf16_nearest(x) : vec_to_f16(x);
+    return format == FO_BF16 ? cut_to_bf16(x, bf16_nearest_increment(x)) : vec_to_f16(x);
 }
 
 /* Rounds away from zero with a probability equal to the fraction lost. `noise` is uniform. */
 FO_INLINE vec_halves encode_stochastic(int format, vec x, vec_bits noise) {
-    return format == FO_BF16 ? bf16_stochastic(x, noise) : f16_stochastic(x, noise);
+    return format == FO_BF16 ? cut_to_bf16(x, bf16_stochastic_increment(noise)) : f16_stochastic(x, noise);
 }
 #endif
 

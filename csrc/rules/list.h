@@ -58,6 +58,15 @@
     X(stable_adamw) \
     X(prodigy)
 
+/* Those that get loops of their own for the usual mixes of formats and stages, and how many states
+ * they usually have. */
+#define FO_MOST_USED_RULES(X) \
+    X(adam, 2) \
+    X(sgd, 1) \
+    X(lion, 1) \
+    X(adafactor, 2) \
+    X(rowwise_adagrad, 1)
+
 #define FO_RULES(X) FO_ELEMENTWISE_RULES(X) FO_MEASURING_RULES(X) FO_EXTERNAL_RULES(X)
 /* All that have a pass before the update. The gradients' norm is taken as if for one more rule. */
 #define FO_MEASURES(X) FO_MEASURING_RULES(X) FO_EXTERNAL_RULES(X) X(norm)
