@@ -27,8 +27,11 @@ FO_INLINE real *row_scratch(const fo_tensor *tensor) {
 FO_INLINE real *column_scratch(const fo_tensor *tensor) {
     return (real *)tensor->data[FO_COLUMN_FACTORS];
 }
-FO_INLINE real *band_sums(const fo_tensor *tensor, const fo_matrices *m) {
+FO_INLINE real *row_states(const fo_tensor *tensor, const fo_matrices *m) {
     return row_scratch(tensor) + m->count * m->strips * m->rows;
+}
+FO_INLINE real *band_sums(const fo_tensor *tensor, const fo_matrices *m) {
+    return row_states(tensor, m) + m->count * m->rows;
 }
 
 FO_INLINE double sum_of(const real *first, int64_t count, int64_t stride) {
@@ -38,48 +41,80 @@ FO_INLINE double sum_of(const real *first, int64_t count, int64_t stride) {
     return sum;
 }
 
-/* Advances the stored state of one row or column, and gives its factor. */
-FO_INLINE real advance_line(int rule, const coefficients *c, const fo_tensor *tensor, int operand,
-                            int64_t index, double mean_square, double mean_of_rows) {
+/* Neighbouring rows or columns, one in each of the first `count` lanes. */
+typedef struct {
+    int64_t first;
+    int count;
+} line_run;
+
+/* `sums` has `slices` partial sums for each line, `stride` apart, over `length` squares in all. */
+FO_INLINE vec mean_squares(const real *sums, line_run lines, int64_t slices, int64_t stride,
+                           int64_t length) {
+    if (FO_LANES > 1 && slices == 1)
+        return load_run(sums, FO_DOUBLE ? FO_F64 : FO_F32, lines.first, lines.count) / (real)length;
+    real means[FO_LANES] = {0};
+    for (int i = 0; i < lines.count; i++)
+        means[i] = (real)(sum_of(sums + lines.first + i, slices, stride) / (double)length);
+    return vec_of_lanes(means);
+}
+
+/* Advances their stored state, which it also leaves in `line`, and gives their factors. */
+FO_INLINE vec advance_lines(int rule, const coefficients *c, const fo_tensor *tensor,
+                            line_run lines, fo_line *line) {
+    const int operand = line->is_column ? FO_STORED_COLUMNS : FO_STORED_ROWS;
     const int format = tensor->format[operand];
-    fo_line line = {operand == FO_STORED_COLUMNS,
-                    load_element(tensor->data[operand], format, index),
-                    vec_splat((real)mean_square), vec_splat((real)mean_of_rows)};
-    const vec factor = rule_advance_line(rule, &c->rule, &line);
-    store_element(FO_RULE_norm, c, operand, tensor->data[operand], format, index, index,
-                  line.state);
-    return vec_first(factor);
+    line->state = load_run(tensor->data[operand], format, lines.first, lines.count);
+    const vec factors = rule_advance_line(rule, &c->rule, line);
+    store_run(FO_RULE_norm, c, operand, tensor->data[operand], format, lines.first, lines.first,
+              lines.count, line->state);
+    return factors;
 }
 
 /* FO_FINISH_ROWS: an item is one row of one matrix. */
-FO_INLINE void finish_row(int rule, const coefficients *c, const fo_tensor *tensor,
-                          const fo_sparse *sparse, const fo_matrices *m, int64_t item) {
-    int64_t row = item;
-    if (covers_only_rows(tensor, sparse)) {
-        const int64_t each = sparse->width / m->columns, entry = item / each;
+FO_INLINE void finish_rows(int rule, const coefficients *c, const fo_tensor *tensor,
+                           const fo_sparse *sparse, const fo_matrices *m, line_run items) {
+    line_run rows = items;
+    /* Back ends with more lanes update such a tensor row by row. */
+    if (FO_LANES == 1 && covers_only_rows(tensor, sparse)) {
+        const int64_t each = sparse->width / m->columns, entry = items.first / each;
         if (repeats_row(sparse, entry)) return;
-        row += (sparse->rows[entry] - entry) * each;
+        rows.first += (sparse->rows[entry] - entry) * each;
     }
-    real *factor = row_scratch(tensor) + item;
-    const double sum = sum_of(factor, m->strips, m->count * m->rows);
-    *factor = advance_line(rule, c, tensor, FO_STORED_ROWS, row, sum / (double)m->columns, 0);
+    fo_line line = {false};
+    line.mean_square =
+        mean_squares(row_scratch(tensor), items, m->strips, m->count * m->rows, m->columns);
+    store_reals(row_scratch(tensor) + items.first, items.count,
+                advance_lines(rule, c, tensor, rows, &line));
+    if (has_columns(tensor))
+        store_reals(row_states(tensor, m) + items.first, items.count, line.state);
 }
 
 /* FO_SUM_BANDS: an item is one band of one matrix. */
-FO_INLINE void sum_band_means(const fo_tensor *tensor, const fo_matrices *m, int64_t item) {
-    const int64_t matrix = item / m->bands, first = item % m->bands * FO_BAND;
-    band_sums(tensor, m)[item] = (real)sum_of(row_scratch(tensor) + matrix * m->rows + first,
-                                              band_end(first, m->rows) - first, 1);
+FO_INLINE void sum_bands(const fo_tensor *tensor, const fo_matrices *m, line_run items) {
+    int64_t matrix = items.first / m->bands, first = items.first % m->bands * FO_BAND;
+    for (int i = 0; i < items.count; i++) {
+        band_sums(tensor, m)[items.first + i] = (real)sum_of(
+            row_states(tensor, m) + matrix * m->rows + first, band_end(first, m->rows) - first, 1);
+        first = first + FO_BAND < m->rows ? first + FO_BAND : 0;
+        matrix += first == 0;
+    }
 }
 
 /* FO_FINISH_COLUMNS: an item is one column of one matrix. */
-FO_INLINE void finish_column(int rule, const coefficients *c, const fo_tensor *tensor,
-                             const fo_matrices *m, int64_t item) {
-    real *factor = column_scratch(tensor) + item;
-    const double rows = (double)m->rows, sum = sum_of(factor, m->bands, m->count * m->columns);
-    const double mean_of_rows =
-        sum_of(band_sums(tensor, m) + item / m->columns * m->bands, m->bands, 1) / rows;
-    *factor = advance_line(rule, c, tensor, FO_STORED_COLUMNS, item, sum / rows, mean_of_rows);
+FO_INLINE void finish_columns(int rule, const coefficients *c, const fo_tensor *tensor,
+                              const fo_matrices *m, line_run items) {
+    fo_line line = {true};
+    /* Each matrix fills the lanes from its first column on. */
+    int64_t matrix = items.first / m->columns;
+    for (int64_t lane = 0; lane < items.count; lane = ++matrix * m->columns - items.first) {
+        const double sum = sum_of(band_sums(tensor, m) + matrix * m->bands, m->bands, 1);
+        line.mean_of_rows = vec_select(vec_iota() < (real)lane, line.mean_of_rows,
+                                       vec_splat((real)(sum / (double)m->rows)));
+    }
+    line.mean_square =
+        mean_squares(column_scratch(tensor), items, m->bands, m->count * m->columns, m->rows);
+    store_reals(column_scratch(tensor) + items.first, items.count,
+                advance_lines(rule, c, tensor, items, &line));
 }
 
 /* Member `member` of `members` does its share of a chunk's items in one of those three tasks. */
@@ -91,12 +126,14 @@ FO_INLINE void finish_lines(const fo_task *task, const fo_plan *plan, const coef
     const int64_t each = kind == FO_FINISH_ROWS ? m.rows
                          : kind == FO_SUM_BANDS ? m.bands
                                                 : m.columns;
-    const item_range items = items_of_chunk(plan, which, chunk, m.count * each, members);
-    for (int64_t item = items.begin + member; item < items.end; item += members) {
+    const int together = members * FO_LANES;
+    const item_range all = items_of_chunk(plan, which, chunk, m.count * each, together);
+    for (int64_t item = all.begin + (int64_t)member * FO_LANES; item < all.end; item += together) {
+        const line_run items = {item, all.end - item < FO_LANES ? (int)(all.end - item) : FO_LANES};
         if (kind == FO_FINISH_ROWS)
-            finish_row(task->rule, c, tensor, sparse_of(plan->sparse, tensor), &m, item);
-        else if (kind == FO_SUM_BANDS) sum_band_means(tensor, &m, item);
-        else finish_column(task->rule, c, tensor, &m, item);
+            finish_rows(task->rule, c, tensor, sparse_of(plan->sparse, tensor), &m, items);
+        else if (kind == FO_SUM_BANDS) sum_bands(tensor, &m, items);
+        else finish_columns(task->rule, c, tensor, &m, items);
     }
 }
 

@@ -1,7 +1,8 @@
 /* The geometry of a tensor with a state for each row: a stack of matrices, cut into bands of rows
  * and strips of columns so that every sum has fixed parts. Its scratch space holds, as `real`s,
  *
- *     in the rows' array     [strip][matrix][row] sums of squares, then [matrix][band] sums
+ *     in the rows' array     [strip][matrix][row] sums of squares, and if it has columns then
+ *                            [matrix][row] new states and [matrix][band] sums of those
  *     in the columns' array  [band][matrix][column] sums of squares
  *
  * The first slice of each ends up as the factors that the rule multiplies. */
@@ -35,8 +36,8 @@ FO_INLINE fo_matrices matrices_of(const fo_axis *axes, const fo_tensor *tensor) 
     return stack;
 }
 
-FO_INLINE int64_t row_scratch_size(const fo_matrices *m) {
-    return m->count * (m->strips * m->rows + m->bands);
+FO_INLINE int64_t row_scratch_size(const fo_tensor *tensor, const fo_matrices *m) {
+    return m->count * (m->strips * m->rows + (has_columns(tensor) ? m->rows + m->bands : 0));
 }
 FO_INLINE int64_t column_scratch_size(const fo_matrices *m) {
     return m->count * m->bands * m->columns;

@@ -6,6 +6,8 @@
 
 /* What a CPU thread spends on starting a tensor, in elements. */
 enum { TENSOR_COST = 64 };
+/* A CPU reads factors by whole vecs, and so past their end. */
+enum { WIDEST_VEC_BYTES = 64 };
 
 /* Byte offsets from the start of the tables. Only those before `uploaded` are filled by the host.
  */
@@ -52,10 +54,10 @@ static size_t factor_bytes(const fo_job *job) {
         if (tensor.form != FO_MATRICES) continue;
         tensor.size = work_size(job, &tensor);
         const fo_matrices m = matrices_of(job->axes, &tensor);
-        bytes += scratch_bytes(&tensor, row_scratch_size(&m)) +
+        bytes += scratch_bytes(&tensor, row_scratch_size(&tensor, &m)) +
                  scratch_bytes(&tensor, has_columns(&tensor) ? column_scratch_size(&m) : 0);
     }
-    return bytes;
+    return bytes ? bytes + WIDEST_VEC_BYTES : 0;
 }
 
 /* Gives a tensor its factors as more arrays, spread along its rows and its columns. */
@@ -70,8 +72,8 @@ static char *attach_factors(const fo_job *job, fo_tensor *tensor, fo_axis *all_a
         tensor->arrays |= FO_BIT(array);
         tensor->strided |= FO_BIT(array);
         if (has_row_tasks(job))
-            scratch +=
-                scratch_bytes(tensor, of_rows ? row_scratch_size(&m) : column_scratch_size(&m));
+            scratch += scratch_bytes(tensor, of_rows ? row_scratch_size(tensor, &m)
+                                                     : column_scratch_size(&m));
         int64_t stride = 1;
         for (int i = 0; i < tensor->axis_count; i++) {
             const bool spread = i == (of_rows ? 0 : 1);

@@ -18,8 +18,13 @@ typedef struct {
 
 static void run_tiles(chunk_run *run, const coefficients *c, piece whole) {
     fo_tiles tiles;
-    for (piece part = whole; part.begin < whole.end; part.begin += FO_TILE) {
-        part.end = part.begin + FO_TILE < whole.end ? part.begin + FO_TILE : whole.end;
+    /* A piece that stays in one row needs no copy of its columns' factors. */
+    const int64_t columns =
+        factor_arrays(run->tensor) ? run->plan->axes[run->tensor->first_axis].size : 0;
+    for (piece part = whole; part.begin < whole.end; part.begin = part.end) {
+        const int64_t in_row = columns >= FO_TILE / 2 ? columns - part.begin % columns : FO_TILE;
+        part.end = part.begin + (in_row < FO_TILE ? in_row : FO_TILE);
+        if (part.end > whole.end) part.end = whole.end;
         fo_span span;
         gathered_span(&span, run->plan, run->pass, c, run->tensor, part, &tiles);
         span.prefetch_bytes = run->prefetch_bytes;

@@ -1,7 +1,7 @@
 /* The CPU kernels. Compiled once for each instruction set (FO_ISA) and layout (FO_LAYOUT). */
 #include "core/prepare.h"
+#include "cpu/bands.h"
 #include "cpu/rows.h"
-#include "cpu/squares.h"
 
 #define KERNEL(name, rule, measuring)                                                     \
     static void name(const coefficients *c, const fo_tensor *tensor, const fo_span *span, \

@@ -2,15 +2,19 @@
 #pragma once
 
 #include "cpu/mixes.h"
+#include "cpu/squares.h"
 
 enum { PREFETCH_BYTES = 2048 };
 
 /* Vecs in a turn. They share its branches for formats and stages, but compete for registers. */
+FO_INLINE int vecs_for(int rule) {
 #ifdef FO_ISA_PORTABLE
-enum { BUNDLE = 2 };
+    return 2; /* which is quicker to compile */
 #else
-enum { BUNDLE = FO_THIS_LAYOUT == FO_LAYOUT_mixed ? MOST_VECS : 2 };
+    const bool has_room = FO_THIS_LAYOUT == FO_LAYOUT_f16 || rule_has(rule, FO_MAY_LACK_STATE);
+    return FO_THIS_LAYOUT == FO_LAYOUT_mixed || has_room ? MOST_VECS : 2;
 #endif
+}
 
 /* Rounding can turn a NaN into zero, but only one with bits in its lower half. Those of 16-bit
  * arrays and of invalid operations have none, and a CPU passes a NaN's bits on. That leaves the
@@ -52,13 +56,24 @@ FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tenso
     /* The hardware follows two wide streams better on its own. */
     const bool two_streams = (FO_THIS_LAYOUT == FO_LAYOUT_f32 || FO_DOUBLE) &&
                              rule_has(pass.rule, FO_MAY_LACK_STATE) && c.reads < FO_BIT(FO_STATE);
-    const turn by = {
-        BUNDLE, FO_LANES, two_streams ? 0 : FO_NO_ELEMENT_STAGES ? PREFETCH_BYTES : span.prefetch_bytes,
-interleaves(pass), .has_few_branches = FO_NO_ELEMENT_STAGES};
+    const turn by = {vecs_for(pass.rule), FO_LANES,
+                     two_streams            ? 0
+                     : FO_NO_ELEMENT_STAGES ? PREFETCH_BYTES
+                                            : span.prefetch_bytes,
+                     interleaves(pass), .has_few_branches = FO_NO_ELEMENT_STAGES};
     int64_t offset = 0;
     do {
         const int64_t end =
             pass.measuring && span.count - offset > FO_TILE ? offset + FO_TILE : span.count;
+        /* Plain squares are three times as quick as add_square's, and seldom come near overflow. */
+        const real plain = pass.rule == FO_RULE_norm
+                               ? sum_of_squares((gradients){&c, &formats, &span}, offset, end)
+                               : INFINITY;
+        if (plain < FO_HUGE * FO_HUGE) {
+            total->first += plain;
+            offset = end;
+            continue;
+        }
         vec_sums sums = vec_sums_zero();
         if (!by.interleaved || !has_nan(shared)) {
             vec_sums begun = sums;

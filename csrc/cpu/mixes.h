@@ -81,7 +81,8 @@ FO_INLINE bool is_mix(int rule, mix m, const coefficients *c, const fo_tensor *t
     if (c->reads != fixed.reads || c->writes != fixed.writes) return false;
     bool same = !((c->actions ^ fixed.actions) & ~ignored) && c->unscale == 1 && c->limit == 0;
     FO_EACH (array, FO_ARRAYS)
-        same = same && (!(fixed.reads & FO_BIT(array)) || tensor->format[array] == expected.of[array]);
+        same =
+            same && (!(fixed.reads & FO_BIT(array)) || tensor->format[array] == expected.of[array]);
     return same;
 }
 
@@ -110,22 +111,25 @@ FO_INLINE bool run_if_mix(fo_pass pass, mix m, stretch *part) {
 /* The conditions are constant expressions, so that what they rule out is never even inlined. */
 #define TRY(...) \
     if (run_if_mix(pass, (mix){__VA_ARGS__}, part)) return;
-#define MIX_LOOPS(function, name, measuring)                                  \
-    static __attribute__((noinline, unused)) void function(stretch *part) {   \
-        const fo_pass pass __attribute__((unused)) = {FO_RULE_##name, measuring};                     \
-        if (!(measuring) || (int)name##_kind == (int)FO_MEASURING) {                    \
-            ROW_MIXES(TRY)                                                    \
-            if (!(name##_traits & FO_ROW_STATE)) { OTHER_MIXES(TRY) }         \
-        }                                                                     \
+#define MIX_LOOPS(function, name, measuring)                                      \
+    static __attribute__((noinline, unused)) void function(stretch *part) {       \
+        const fo_pass pass __attribute__((unused)) = {FO_RULE_##name, measuring}; \
+        if (!(measuring) || (int)name##_kind == (int)FO_MEASURING) {              \
+            ROW_MIXES(TRY)                                                        \
+            if (!(name##_traits & FO_ROW_STATE)) {                                \
+                OTHER_MIXES(TRY)                                                  \
+            }                                                                     \
+        }                                                                         \
     }
 #define X(name, count) \
     MIX_LOOPS(update_mixes_##name, name, false) MIX_LOOPS(measure_mixes_##name, name, true)
 FO_MOST_USED_RULES(X)
 #undef X
 
-/* If the tensor has one of the mixes, runs whole turns, starts the sums, and advances the offset. */
+/* If the tensor has one of the mixes, runs whole turns, starts the sums, and advances the offset.
+ */
 FO_INLINE void run_mix(fo_pass pass, stretch *part) {
-#define X(name, count)                               \
+#define X(name, count)                                    \
     if (FO_MASTER_OR_INT8 && pass.rule == FO_RULE_##name) \
         (pass.measuring ? measure_mixes_##name : update_mixes_##name)(part);
     FO_MOST_USED_RULES(X)

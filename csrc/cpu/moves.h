@@ -47,10 +47,4 @@ FO_INLINE vec load_lanes(int format, const void *from, int lanes) {
     return x;
 }
 
-FO_INLINE vec load_vec(const real *from) {
-    vec x;
-    memcpy(&x, from, sizeof x);
-    return x;
-}
-
 FO_INLINE void store_vec(real *to, vec x) { memcpy(to, &x, sizeof x); }

@@ -14,61 +14,18 @@ typedef struct {
     fo_tiles tiles;
 } row_run;
 
-/* So many that the running sum does not hold up the loop. */
-enum { SQUARED_TOGETHER = 4 };
-
-FO_INLINE vec squares_at(const row_run *rows, const fo_span *span, int64_t offset, turn by) {
-    const fo_pass pass = {FO_RULE_norm, true};
-    vec values[SQUARED_TOGETHER][FO_ARRAYS], grads[SQUARED_TOGETHER];
-    load_arrays(pass, rows->c, &rows->formats, span, offset, by, values);
-    stage_gradients(rows->c, values, by.vecs, grads);
-    vec sum = grads[0] * grads[0];
-    FO_EACH (i, by.vecs - 1) sum += grads[i + 1] * grads[i + 1];
-    return sum;
+FO_INLINE gradients gradients_of(const row_run *rows, const fo_span *span) {
+    return (gradients){rows->c, &rows->formats, span, .prefetches_param = true};
 }
 
-/* Of `count` gradients in a span, as the rule will see them. */
-FO_INLINE real sum_of_squares(const row_run *rows, const fo_span *span, int64_t offset,
-                              int64_t count) {
-    enum { TOGETHER = SQUARED_TOGETHER * FO_LANES };
-    const int64_t end = offset + count, ahead = span->prefetch_bytes;
-    const int bytes = format_bytes(format_of(rows->formats.of, FO_PARAM));
-    vec sum = vec_splat(0);
-    for (; offset + TOGETHER <= end; offset += TOGETHER) {
-        /* Memory is quickest when both streams flow. */
-        for (int byte = 0; ahead && byte < TOGETHER * bytes; byte += 64)
-            __builtin_prefetch(span->data[FO_PARAM] + offset * bytes + ahead + byte);
-        sum += squares_at(rows, span, offset, (turn){SQUARED_TOGETHER, FO_LANES, ahead});
-    }
-    for (; offset + FO_LANES <= end; offset += FO_LANES)
-        sum += squares_at(rows, span, offset, (turn){1, FO_LANES, ahead});
-    if (offset < end) sum += squares_at(rows, span, offset, (turn){1, (int)(end - offset)});
-    FO_UNROLL
-    for (int distance = FO_LANES / 2; distance > 0; distance /= 2) sum += vec_swap(sum, distance);
-    return vec_first(sum);
+/* Advances some rows, and stores a whole vec of factors. */
+FO_INLINE void advance_rows(const row_run *rows, line_run which, vec mean_squares, real *factors) {
+    fo_line lines = {.mean_square = mean_squares};
+    store_vec(factors,
+              advance_lines(rows->run.pass.rule, rows->c, rows->run.tensor, which, &lines));
 }
 
-FO_INLINE real factor_of(const row_run *rows, int64_t row, double squares) {
-    return advance_line(rows->run.pass.rule, rows->c, rows->run.tensor, FO_STORED_ROWS, row,
-                        squares / (double)rows->columns, 0);
-}
-
-/* The same for a row in each lane, if their state is stored as `real`s. */
-FO_INLINE vec factors_of(const row_run *rows, int64_t first_row, vec squares) {
-    real *stored = (real *)rows->run.tensor->data[FO_STORED_ROWS] + first_row;
-    fo_line lines = {.mean_square = squares / (real)rows->columns};
-    memcpy(&lines.state, stored, sizeof(vec));
-    const vec factors = rule_advance_line(rows->run.pass.rule, &rows->c->rule, &lines);
-    memcpy(stored, &lines.state, sizeof(vec));
-    return factors;
-}
-
-/* It may write a whole vec past the end. */
-FO_INLINE void spread_factor(row_run *rows, int64_t offset, int64_t count, real factor) {
-    const vec lanes = vec_splat(factor);
-    for (const int64_t end = offset + count; offset < end; offset += FO_LANES)
-        memcpy(rows->tiles.of[FO_ROW_FACTORS] + offset * sizeof(real), &lanes, sizeof lanes);
-}
+FO_INLINE real *factor_tile(row_run *rows) { return (real *)rows->tiles.of[FO_ROW_FACTORS]; }
 
 FO_INLINE void gather_rows(fo_span *span, row_run *rows, fo_pass pass, piece part) {
     gathered_span(span, rows->run.plan, pass, rows->c, rows->run.tensor, part, &rows->tiles);
@@ -81,26 +38,27 @@ FO_INLINE void update_rows(row_run *rows, const fo_span *span) {
     scatter_span(rows->run.plan, rows->run.pass, rows->c, rows->run.tensor, span);
 }
 
+/* Below this, summing each row by itself takes longer than its elements do. */
+enum { SHORT_ROW = 8 * FO_LANES };
+
 /* Advances the rows of a span, from the one numbered `row`, and fills the tile of their factors. */
 FO_INLINE void find_factors(row_run *rows, const fo_span *span, int64_t row) {
-    const int64_t columns = rows->columns;
-    const bool in_lanes = format_bytes(rows->run.tensor->format[FO_STORED_ROWS]) == sizeof(real);
-    for (int64_t offset = 0; offset < span->count;) {
-        const int count = in_lanes && offset + FO_LANES * columns <= span->count ? FO_LANES : 1;
-        real each[FO_LANES];
-        for (int i = 0; i < count; i++)
-            each[i] = sum_of_squares(rows, span, offset + i * columns, columns);
-        if (count == FO_LANES) {
-            vec lanes;
-            memcpy(&lanes, each, sizeof lanes);
-            lanes = factors_of(rows, row, lanes);
-            memcpy(each, &lanes, sizeof lanes);
-        } else {
-            each[0] = factor_of(rows, row, each[0]);
+    const int64_t columns = rows->columns, all = span->count / columns;
+    square_tile squares;
+    real factors[FO_TILE + FO_LANES];
+    if (columns < SHORT_ROW) fill_squares(&squares, rows->c, rows->run.tensor, span);
+    for (int64_t first = 0; first < all; first += FO_LANES) {
+        const int count = all - first < FO_LANES ? (int)(all - first) : FO_LANES;
+        vec sums = vec_splat(0);
+        if (columns < SHORT_ROW) sums = sums_of_rows(squares.of + first * columns, columns, count);
+        for (int i = 0; columns >= SHORT_ROW && i < count; i++) {
+            const int64_t offset = (first + i) * columns;
+            const real sum = sum_of_squares(gradients_of(rows, span), offset, offset + columns);
+            sums = vec_select(vec_iota() == (real)i, vec_splat(sum), sums);
         }
-        for (int i = 0; i < count; i++, row++, offset += columns)
-            spread_factor(rows, offset, columns, each[i]);
+        advance_rows(rows, (line_run){row + first, count}, sums / (real)columns, factors + first);
     }
+    spread_rows(factor_tile(rows), span->count, factors, columns, 0);
 }
 
 FO_INLINE piece first_part(piece whole, int64_t count) {
@@ -114,9 +72,12 @@ static void run_long_row(row_run *rows, piece row) {
         const fo_pass pass = {FO_RULE_norm, true};
         fo_span span;
         gather_rows(&span, rows, pass, first_part(rest, FO_TILE));
-        squares += sum_of_squares(rows, &span, 0, span.count);
+        squares += sum_of_squares(gradients_of(rows, &span), 0, span.count);
     }
-    spread_factor(rows, 0, FO_TILE, factor_of(rows, row.begin / rows->columns, squares));
+    real factor[FO_LANES];
+    advance_rows(rows, (line_run){row.begin / rows->columns, 1},
+                 vec_splat((real)(squares / (double)rows->columns)), factor);
+    spread_rows(factor_tile(rows), FO_TILE, factor, FO_TILE, 0);
     for (piece rest = row; rest.begin < rest.end; rest.begin += FO_TILE) {
         fo_span span;
         gather_rows(&span, rows, rows->run.pass, first_part(rest, FO_TILE));

@@ -80,35 +80,53 @@ typedef struct {
     int64_t begin, end, entry;
 } piece;
 
-/* The factor of each element's row or column. The tile has room for a vec past its end. */
+/* These two fill a tile, and may write up to a vec past `count`. The first element lies in
+ * `column`.
+ */
+FO_INLINE void spread_rows(real *tile, int64_t count, const real *factors, int64_t columns,
+                           int64_t column) {
+    if (columns <= FO_LANES) {
+        store_vec(tile, vec_splat(*factors++));
+        for (int64_t i = columns - column; i < count; i += columns)
+            store_vec(tile + i, vec_splat(*factors++));
+        return;
+    }
+    for (int64_t begin = 0, end = columns - column; begin < count; begin = end, end += columns) {
+        const vec factor = vec_splat(*factors++);
+#pragma GCC unroll 4
+        for (int64_t i = begin; i < (end < count ? end : count); i += FO_LANES)
+            store_vec(tile + i, factor);
+    }
+}
+
+/* `factors` are those of the first element's matrix, in which it lies in `row`. */
+FO_INLINE void spread_columns(real *tile, int64_t count, const real *factors, int64_t columns,
+                              int64_t column, int64_t rows, int64_t row) {
+    for (const real *const end = tile + count; tile < end; tile += columns - column, column = 0) {
+        const int64_t run = columns - column < end - tile ? columns - column : end - tile;
+        store_vec(tile, vec_of_lanes(factors + column));
+        for (int64_t i = FO_LANES; i < run; i += FO_LANES)
+            store_vec(tile + i, vec_of_lanes(factors + column + i));
+        if (++row == rows) {
+            row = 0;
+            factors += columns;
+        }
+    }
+}
+
+/* The factor of each element's row or column. */
 static char *spread_factors(const fo_plan *plan, const fo_tensor *tensor, int array, piece part,
                             char *tile) {
     const int64_t columns = plan->axes[tensor->first_axis].size,
-                  rows = plan->axes[tensor->first_axis + 1].size;
-    int64_t line = part.begin / columns, column = part.begin - line * columns, row = line % rows;
-    real *to = (real *)tile, *of_columns = array == FO_ROW_FACTORS
-                                               ? NULL
-                                               : column_scratch(tensor) + line / rows * columns;
-    if (of_columns && column + part.end - part.begin <= columns)
-        return (char *)(of_columns + column);
-    for (int64_t left = part.end - part.begin; left > 0; line++, column = 0) {
-        const int64_t run = columns - column < left ? columns - column : left;
-        int64_t i = 0;
-        if (of_columns) {
-            for (; i + FO_LANES <= run; i += FO_LANES)
-                memcpy(to + i, of_columns + column + i, sizeof(vec));
-            for (; i < run; i++) to[i] = of_columns[column + i];
-            if (++row == rows) {
-                row = 0;
-                of_columns += columns;
-            }
-        } else {
-            for (const vec factor = vec_splat(row_scratch(tensor)[line]); i < run; i += FO_LANES)
-                memcpy(to + i, &factor, sizeof factor);
-        }
-        to += run;
-        left -= run;
+                  rows = plan->axes[tensor->first_axis + 1].size, count = part.end - part.begin;
+    const int64_t line = part.begin / columns, column = part.begin - line * columns;
+    if (array == FO_ROW_FACTORS) {
+        spread_rows((real *)tile, count, row_scratch(tensor) + line, columns, column);
+        return tile;
     }
+    real *factors = column_scratch(tensor) + line / rows * columns;
+    if (column + count <= columns) return (char *)(factors + column);
+    spread_columns((real *)tile, count, factors, columns, column, rows, line % rows);
     return tile;
 }
 

@@ -1,91 +1,96 @@
-/* FO_SUM_SQUARES on a CPU: one walk over a band gives the sums of its rows and of its columns. */
+/* Squares of gradients as the rule will see them, and their sums. */
 #pragma once
 
-#include "core/factors.h"
-#include "cpu/spans.h"
+#include "cpu/turns.h"
 
-/* The squares of a tile of gradients, as the rule will see them. */
-static void square_tile(const fo_plan *plan, const coefficients *c, const fo_tensor *tensor,
-                        int64_t begin, int64_t end, real *squares) {
+/* The gradients of a span. */
+typedef struct {
+    const coefficients *c;
+    const array_formats *formats;
+    const fo_span *span;
+    bool prefetches_param; /* memory is quickest when both streams flow */
+} gradients;
+
+FO_INLINE void load_squares(gradients of, int64_t offset, turn by, vec *squares) {
     const fo_pass pass = {FO_RULE_norm, true};
-    const coefficients local = *c;
+    vec values[MOST_VECS][FO_ARRAYS];
+    by.prefetch_bytes = of.span->prefetch_bytes;
+    load_arrays(pass, of.c, of.formats, of.span, offset, by, values);
+    stage_gradients(of.c, values, by.vecs, squares);
+    FO_EACH (i, by.vecs) squares[i] *= squares[i];
+    if (!of.prefetches_param || !by.prefetch_bytes) return;
+    const int bytes = format_bytes(format_of(of.formats->of, FO_PARAM));
+    for (int byte = 0; byte < by.vecs * FO_LANES * bytes; byte += 64)
+        __builtin_prefetch(of.span->data[FO_PARAM] + offset * bytes + by.prefetch_bytes + byte);
+}
+
+FO_INLINE real sum_of_squares(gradients of, int64_t offset, int64_t end) {
+    enum {
+        TOGETHER = MOST_VECS * FO_LANES
+    }; /* so that the running sum does not hold up the loop */
+    vec sum = vec_splat(0), squares[MOST_VECS];
+    for (; offset + TOGETHER <= end; offset += TOGETHER) {
+        load_squares(of, offset, (turn){MOST_VECS, FO_LANES}, squares);
+        FO_EACH (i, MOST_VECS - 1) squares[0] += squares[i + 1];
+        sum += squares[0];
+    }
+    for (; offset < end; offset += FO_LANES) {
+        if (offset + FO_LANES <= end) load_squares(of, offset, (turn){1, FO_LANES}, squares);
+        else load_squares(of, offset, (turn){1, (int)(end - offset)}, squares);
+        sum += squares[0];
+    }
+    FO_UNROLL
+    for (int distance = FO_LANES / 2; distance > 0; distance /= 2) sum += vec_swap(sum, distance);
+    return vec_first(sum);
+}
+
+/* A tile of them, and then a vec of zeros. */
+typedef struct {
+    _Alignas(64) real of[FO_TILE + 2 * FO_LANES];
+} square_tile;
+
+static void fill_squares(square_tile *tile, const coefficients *shared, const fo_tensor *tensor,
+                         const fo_span *where) {
+    const coefficients c = *shared;
     const array_formats formats = formats_of(tensor);
-    fo_tiles tiles;
-    fo_span span;
-    gathered_span(&span, plan, pass, c, tensor, (piece){begin, end, -1}, &tiles);
-    for (int64_t offset = 0; offset < span.count; offset += FO_LANES) {
-        vec values[1][FO_ARRAYS];
-        if (offset + FO_LANES <= span.count)
-            load_arrays(pass, &local, &formats, &span, offset, (turn){1, FO_LANES, PREFETCH_BYTES},
-                       values);
-        else
-            load_arrays(pass, &local, &formats, &span, offset,
-                       (turn){1, (int)(span.count - offset)}, values);
-        vec square;
-        stage_gradients(&local, values, 1, &square);
-        square *= square;
-        memcpy(squares + offset, &square, sizeof square);
+    const fo_span span = *where;
+    const gradients of = {&c, &formats, &span};
+    enum { TOGETHER = MOST_VECS * FO_LANES };
+    int64_t offset = 0;
+    vec squares[MOST_VECS];
+    for (; offset + TOGETHER <= span.count; offset += TOGETHER) {
+        load_squares(of, offset, (turn){MOST_VECS, FO_LANES}, squares);
+        FO_EACH (i, MOST_VECS) store_vec(tile->of + offset + (int64_t)i * FO_LANES, squares[i]);
     }
+    for (; offset < span.count; offset += FO_LANES) {
+        if (offset + FO_LANES <= span.count) load_squares(of, offset, (turn){1, FO_LANES}, squares);
+        else load_squares(of, offset, (turn){1, (int)(span.count - offset)}, squares);
+        store_vec(tile->of + offset, squares[0]);
+    }
+    store_vec(tile->of + offset, vec_splat(0));
 }
 
-// NOLINTBEGIN(clang-analyzer-*): it cannot follow that square_tile has filled `squares`
-/* Adds `count` squares to as many columns, and gives their sum. */
-FO_INLINE real add_run(real *columns, const real *squares, int64_t count) {
-    vec_sums sums = vec_sums_zero();
-    int64_t i = 0;
-    for (; i + FO_LANES <= count; i += FO_LANES) {
-        vec square, column;
-        memcpy(&square, squares + i, sizeof square);
-        memcpy(&column, columns + i, sizeof column);
-        column += square;
-        memcpy(columns + i, &column, sizeof column);
-        sums.first += square;
+/* The sums of `count` rows that follow each other in a tile, one in each of the first lanes. Every
+ * lane adds in the same order. */
+FO_INLINE vec sums_of_rows(const real *squares, int64_t columns, int count) {
+    const int64_t last = (columns - 1) / FO_LANES * FO_LANES;
+    const vec_mask in_row = vec_iota() < (real)(columns - last);
+    const real *rows[FO_LANES];
+    vec sums[FO_LANES];
+    FO_EACH (i, FO_LANES) {
+        rows[i] = squares + (i < count ? i : 0) * columns;
+        sums[i] = vec_select(in_row, vec_of_lanes(rows[i] + last), vec_splat(0));
     }
-    real sum = i ? (real)vec_sums_total(sums).first : 0;
-    for (; i < count; i++) {
-        columns[i] += squares[i];
-        sum += squares[i];
+    for (int64_t column = 0; column < last; column += FO_LANES)
+        FO_EACH (i, FO_LANES) sums[i] += vec_of_lanes(rows[i] + column);
+    /* Each round folds pairs of vecs into one. */
+    FO_UNROLL
+    for (int distance = 1; distance < FO_LANES; distance *= 2) {
+        const vec_mask second = (__builtin_convertvector(vec_iota(), vec_mask) & distance) != 0;
+        FO_UNROLL
+        for (int i = 0; i < FO_LANES; i += 2 * distance)
+            sums[i] = vec_select(second, sums[i + distance], sums[i]) +
+                      vec_swap(vec_select(second, sums[i], sums[i + distance]), distance);
     }
-    return sum;
-}
-
-// NOLINTEND(clang-analyzer-*)
-
-static void sum_band(const fo_plan *plan, const coefficients *c, const fo_tensor *tensor,
-                     const fo_matrices *m, int64_t item) {
-    const int64_t matrix = item / m->bands, band = item % m->bands, first = band * FO_BAND;
-    const int64_t end = (matrix * m->rows + band_end(first, m->rows)) * m->columns;
-    real unused[FO_BAND] = {0}, *columns = NULL;
-    if (has_columns(tensor)) {
-        columns = column_scratch(tensor) + (band * m->count + matrix) * m->columns;
-        memset(columns, 0, (size_t)m->columns * sizeof(real));
-    }
-
-    _Alignas(64) real squares[FO_TILE];
-    int64_t line = matrix * m->rows + first, column = 0;
-    for (int64_t begin = line * m->columns; begin < end; begin += FO_TILE) {
-        const int64_t count = end - begin < FO_TILE ? end - begin : FO_TILE;
-        square_tile(plan, c, tensor, begin, begin + count, squares);
-        for (int64_t done = 0; done < count;) {
-            const int64_t strip = column / FO_BAND,
-                          rest = band_end(strip * FO_BAND, m->columns) - column;
-            const int64_t run = rest < count - done ? rest : count - done;
-            real *sum = row_scratch(tensor) + strip * m->count * m->rows + line;
-            *sum = (column % FO_BAND ? *sum : 0) +
-                   add_run(columns ? columns + column : unused, squares + done, run);
-            done += run;
-            column += run;
-            if (column == m->columns) {
-                column = 0;
-                line++;
-            }
-        }
-    }
-}
-
-static void sum_squares(const fo_plan *plan, const coefficients *c, int32_t which, int64_t chunk) {
-    const fo_tensor *tensor = &plan->tensors[which];
-    const fo_matrices m = matrices_of(plan->axes, tensor);
-    const item_range items = items_of_chunk(plan, which, chunk, m.count * m.bands, 1);
-    for (int64_t item = items.begin; item < items.end; item++) sum_band(plan, c, tensor, &m, item);
+    return sums[0];
 }

@@ -68,7 +68,8 @@ FO_INLINE void split(turn by, words both, vec (*values)[FO_ARRAYS], int array) {
 
 FO_INLINE vec_bits rounded_for_bf16(int rule, const coefficients *c, int array, turn by, vec x,
                                     vec_bits phase) {
-    if (array == FO_MASTER || (FO_MASTER_OR_INT8 && array == FO_PARAM && c->writes & FO_BIT(FO_MASTER)))
+    if (array == FO_MASTER ||
+        (FO_MASTER_OR_INT8 && array == FO_PARAM && c->writes & FO_BIT(FO_MASTER)))
         return vec_to_bits(x); /* split_master has done it */
     const vec_bits increment = rounds_to_nearest(rule, c, array)
                                    ? bf16_nearest_increment(x)
@@ -220,7 +221,8 @@ FO_INLINE void run_turn(fo_pass pass, const coefficients *c, const array_formats
 
 /* Gives the offset after as many whole turns as fit between `offset` and `end`. */
 FO_INLINE int64_t run_turns(fo_pass pass, const coefficients *c, const array_formats *formats,
-                            const fo_span *span, int64_t offset, int64_t end, turn by, vec_sums *sums) {
+                            const fo_span *span, int64_t offset, int64_t end, turn by,
+                            vec_sums *sums) {
     const int elements = by.vecs * FO_LANES;
     cursor at = cursor_at(span, offset, by);
     for (; at.offset + elements <= end; at = advanced(at, elements))

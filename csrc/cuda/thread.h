@@ -67,9 +67,8 @@ FO_INLINE void run_element(fo_pass pass, const coefficients *c, const fo_plan *p
         }
 #endif
         if (pass_writes(pass, c, array))
-            store_element(pass.rule, c, array, tensor->data[array],
-                          format_of(tensor->format, array), offsets[array], at.index,
-                          values[array]);
+            store_run(pass.rule, c, array, tensor->data[array], format_of(tensor->format, array),
+                      offsets[array], at.index, 1, values[array]);
     }
 }
 

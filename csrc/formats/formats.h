@@ -24,7 +24,8 @@ FO_INLINE vec_halves encode_nearest(int format, vec x) {
 
 /* Rounds away from zero with a probability equal to the fraction lost. `noise` is uniform. */
 FO_INLINE vec_halves encode_stochastic(int format, vec x, vec_bits noise) {
-    return format == FO_BF16 ? cut_to_bf16(x, bf16_stochastic_increment(noise)) : f16_stochastic(x, noise);
+    return format == FO_BF16 ? cut_to_bf16(x, bf16_stochastic_increment(noise))
+                             : f16_stochastic(x, noise);
 }
 #endif
 

@@ -11,6 +11,7 @@ FO_INLINE vec vec_select(vec_mask mask, vec yes, vec no) { return mask ? yes : n
 FO_INLINE vec_mask vec_is_plus_zero(vec x) { return x == 0 && !signbit(x); }
 FO_INLINE real vec_first(vec x) { return x; }
 FO_INLINE vec vec_swap(vec x, int distance) { return x; }
+FO_INLINE vec vec_iota(void) { return 0; }
 
 #if FO_DOUBLE
 FO_INLINE vec vec_sqrt(vec x) { return sqrt(x); }

@@ -29,16 +29,21 @@ typedef float real;
 #include "lanes/cuda.h"
 #endif
 
+FO_INLINE vec vec_of_lanes(const real *lanes) {
+    vec x;
+    memcpy(&x, lanes, sizeof x);
+    return x;
+}
+
 /* As in torch, a NaN on either side gives NaN. */
 FO_INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, vec_select(a != a, a, b)); }
 FO_INLINE vec vec_min(vec a, vec b) { return vec_select(a < b, a, vec_select(a != a, a, b)); }
 
 /* A NaN stays NaN. */
 FO_INLINE vec vec_at_least(vec x, real low) { return vec_select(x < low, vec_splat(low), x); }
-
+FO_INLINE vec vec_at_most(vec x, real high) { return vec_select(x > high, vec_splat(high), x); }
 FO_INLINE vec vec_clamp(vec x, real low, real high) {
-    x = vec_at_least(x, low);
-    return vec_select(x > high, vec_splat(high), x);
+    return vec_at_most(vec_at_least(x, low), high);
 }
 
 /* -1, 0 or 1; as in torch, 0 for a NaN. */

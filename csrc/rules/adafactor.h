@@ -19,7 +19,7 @@ FO_RULE(adafactor, FO_ROW_STATE | FO_COLUMN_STATE,
 
 typedef struct {
     fo_decay decay;
-    real eps, least_estimate, eps_in_square, shrink, step_size;
+    real eps, least_estimate, largest_gain, eps_in_square, shrink, step_size;
     fo_form form;
 } adafactor_coefficients;
 
@@ -30,6 +30,7 @@ FO_INLINE void adafactor_prepare(adafactor_coefficients *c, const adafactor_opti
     c->shrink = 1 - at->lr * o->decay;
     /* Even without an eps, an element with no gradient must not get 0 / 0. */
     c->least_estimate = fmax((double)c->eps * c->eps, FO_DOUBLE ? 0x1p-1022 : 0x1p-126);
+    c->largest_gain = 1 / sqrt((double)c->least_estimate);
     c->eps_in_square = o->eps_in_square;
     c->form = at->form;
 }
@@ -44,17 +45,20 @@ FO_INLINE vec adafactor_column_factor(const adafactor_coefficients *c, vec colum
     return column / vec_at_least(mean_of_rows, c->eps);
 }
 
+/* Inverse roots, taken once for each line, spare every element a root and a division. */
 FO_INLINE vec adafactor_advance_line(const adafactor_coefficients *c, fo_line *line) {
     line->state = adafactor_average(c, line->state, line->mean_square);
-    return line->is_column ? adafactor_column_factor(c, line->state, line->mean_of_rows)
-                           : line->state;
+    return 1 / vec_sqrt(line->is_column
+                            ? adafactor_column_factor(c, line->state, line->mean_of_rows)
+                            : line->state);
 }
 
 FO_INLINE vec adafactor_direction(const adafactor_coefficients *c, vec grad, adafactor_state *s) {
-    vec estimate = s->row_var * s->col_var;
+    if (c->form == FO_MATRICES) return grad * vec_at_most(s->row_var * s->col_var, c->largest_gain);
+    vec estimate;
     if (c->form == FO_VECTOR) {
         estimate = s->variance = adafactor_average(c, s->variance, grad * grad);
-    } else if (c->form == FO_UNIT_MATRICES) {
+    } else {
         s->row_var = adafactor_average(c, s->row_var, grad * grad);
         s->col_var = adafactor_average(c, s->col_var, grad * grad);
         estimate = s->row_var * adafactor_column_factor(c, s->col_var, s->row_var);

@@ -56,7 +56,7 @@ typedef struct {
     bool is_column;
     vec state;
     vec mean_square;  /* of its gradients */
-    vec mean_of_rows; /* for a column: of what name_advance_line gave for the rows */
+    vec mean_of_rows; /* for a column: of the new states of the rows */
 } fo_line;
 
 /* Torch computes with its scalars as they are stored, usually in fp32. */

@@ -9,12 +9,13 @@ typedef struct {
     vec first, second, huge, largest;
 } vec_sums;
 
+#define FO_HUGE ((real)(FO_DOUBLE ? 0x1p400 : 0x1p40))
 #define FO_HUGE_SCALE_F32 0x1p-80
 #define FO_HUGE_SCALE_F64 0x1p-600
 
 /* Adds x² to `first` without overflow (Blue, 1978). sums_norm gives the root of the total. */
 FO_INLINE void add_square(vec_sums *sums, vec x) {
-    const vec_mask is_huge = vec_abs(x) > (real)(FO_DOUBLE ? 0x1p400 : 0x1p40);
+    const vec_mask is_huge = vec_abs(x) > FO_HUGE;
     const vec ordinary = vec_select(is_huge, vec_splat(0), x);
     const vec scaled = vec_select(is_huge, x, vec_splat(0)) *
                        (real)(FO_DOUBLE ? FO_HUGE_SCALE_F64 : FO_HUGE_SCALE_F32);
