@@ -22,7 +22,11 @@ static inline int layout_of(const fo_job *job, const fo_tensor *tensor) {
     const bool staged = (stages->grad_scale && !stages->keep_grads) ||
                         stages->max_grad_value != 0 ||
                         (tensor->arrays & (FO_BIT(FO_ACCUMULATOR) | FO_BIT(FO_AVERAGE)));
-    if (staged || tensor->sparse || !tensor->data[FO_GRAD] ||
+    /* Summed into tiles, the entries of a gradient that covers all the work are like any other. */
+    const bool sparse =
+        tensor->sparse && (job->backend->sums_entries_first ||
+                           !covers_only_rows(tensor, sparse_of(job->sparse, tensor)));
+    if (staged || sparse || !tensor->data[FO_GRAD] ||
         !has_formats(tensor, format == FO_BF16 ? FO_BF16 : FO_F32))
         return FO_LAYOUT_mixed;
     if (format == FO_F32) return FO_LAYOUT_f32;

@@ -56,10 +56,7 @@ FO_INLINE void run_span(fo_pass pass, const coefficients *shared, const fo_tenso
     /* The hardware follows two wide streams better on its own. */
     const bool two_streams = (FO_THIS_LAYOUT == FO_LAYOUT_f32 || FO_DOUBLE) &&
                              rule_has(pass.rule, FO_MAY_LACK_STATE) && c.reads < FO_BIT(FO_STATE);
-    const turn by = {vecs_for(pass.rule), FO_LANES,
-                     two_streams            ? 0
-                     : FO_NO_ELEMENT_STAGES ? PREFETCH_BYTES
-                                            : span.prefetch_bytes,
+    const turn by = {vecs_for(pass.rule), FO_LANES, two_streams ? 0 : span.prefetch_bytes,
                      interleaves(pass), .has_few_branches = FO_NO_ELEMENT_STAGES};
     int64_t offset = 0;
     do {

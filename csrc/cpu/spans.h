@@ -36,17 +36,15 @@ typedef struct {
 } fo_tiles;
 
 /* `sums` has room for a whole vec past its end, to which zeros are added. */
-FO_INLINE void add_values(int format, const char *values, int64_t first, int64_t count,
-                          char *sums) {
-    for (int64_t i = 0; i < count; i += FO_LANES, sums += sizeof(vec)) {
-        vec loaded[1][FO_ARRAYS], sum;
-        if (i + FO_LANES <= count)
-            load_as(format, values, first + i, (turn){1, FO_LANES, 0}, loaded, 0);
-        else load_as(format, values, first + i, (turn){1, (int)(count - i), 0}, loaded, 0);
-        memcpy(&sum, sums, sizeof sum);
-        sum += loaded[0][0];
-        memcpy(sums, &sum, sizeof sum);
-    }
+FO_INLINE void add_values(int format, const char *values, int64_t count, bool starts, real *sums) {
+    int64_t i = 0;
+#pragma GCC unroll 2
+    for (; i + FO_LANES <= count; i += FO_LANES, values += (int64_t)FO_LANES * format_bytes(format))
+        store_vec(sums + i, (starts ? vec_splat(0) : vec_of_lanes(sums + i)) +
+                                load_lanes(format, values, FO_LANES));
+    if (i < count)
+        store_vec(sums + i, (starts ? vec_splat(0) : vec_of_lanes(sums + i)) +
+                                load_lanes(format, values, (int)(count - i)));
 }
 
 enum { ENTRIES_AHEAD = 12, MOST_PREFETCHED_BYTES = 512 };
@@ -57,21 +55,28 @@ FO_INLINE void prefetch_row(const char *data, int64_t row, int64_t row_bytes) {
 }
 
 /* The dense gradient of some elements. `entry` is the first that can fall among them. */
-static void sum_entries(const fo_sparse *sparse, int64_t entry, int64_t begin, int64_t end,
-                        char *tile) {
-    memset(tile, 0, (size_t)(end - begin) * sizeof(real) + sizeof(vec));
-    const int64_t width = sparse->width;
-    const char *values = sparse->values;
-    for (; entry < sparse->count && sparse->rows[entry] * width < end; entry++) {
-        if (entry + ENTRIES_AHEAD < sparse->count)
-            prefetch_row(values, sparse->order[entry + ENTRIES_AHEAD],
-                         width * format_bytes(sparse->format));
-        const int64_t start = sparse->rows[entry] * width;
+static void sum_entries(const fo_sparse *shared, int64_t entry, int64_t begin, int64_t end,
+                        real *tile) {
+    const fo_sparse sparse = *shared; /* which no store can alias */
+    const int64_t width = sparse.width, bytes = format_bytes(sparse.format);
+    const char *values = sparse.values;
+    /* An entry that covers the whole tile needs no zeros under it. */
+    bool starts = entry < sparse.count && sparse.rows[entry] * width <= begin &&
+                  (sparse.rows[entry] + 1) * width >= end;
+    if (!starts) memset(tile, 0, (size_t)(end - begin) * sizeof(real) + sizeof(vec));
+    for (; entry < sparse.count && sparse.rows[entry] * width < end; entry++, starts = false) {
+        if (entry + ENTRIES_AHEAD < sparse.count)
+            prefetch_row(values, sparse.order[entry + ENTRIES_AHEAD], width * bytes);
+        const int64_t start = sparse.rows[entry] * width;
         const int64_t from = start > begin ? start : begin,
                       to = start + width < end ? start + width : end;
-        WITH_CONSTANT_FORMAT(FO_DOUBLE ? FO_F64 : sparse->format, add_values, values,
-                             sparse->order[entry] * width + from - start, to - from,
-                             tile + (from - begin) * (int64_t)sizeof(real));
+        const char *first = values + (sparse.order[entry] * width + from - start) * bytes;
+        if (starts)
+            WITH_CONSTANT_FORMAT(FO_DOUBLE ? FO_F64 : sparse.format, add_values, first, to - from,
+                                 true, tile);
+        else
+            WITH_CONSTANT_FORMAT(FO_DOUBLE ? FO_F64 : sparse.format, add_values, first, to - from,
+                                 false, tile + (from - begin));
     }
 }
 
@@ -142,7 +147,7 @@ FO_INLINE void gathered_span(fo_span *span, const fo_plan *plan, fo_pass pass,
             const fo_sparse *sparse = sparse_of(plan->sparse, tensor);
             const int64_t entry =
                 part.entry < 0 ? first_entry_from(sparse, part.begin / sparse->width) : part.entry;
-            sum_entries(sparse, entry, part.begin, part.end, tile);
+            sum_entries(sparse, entry, part.begin, part.end, (real *)tile);
         } else if (factor_arrays(tensor) & FO_BIT(array)) {
             span->data[array] = spread_factors(plan, tensor, array, part, tile);
         } else {

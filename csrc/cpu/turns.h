@@ -85,7 +85,7 @@ FO_INLINE void load_as(int format, const char *data, int64_t offset, turn by,
     const char *from = data + offset * format_bytes(format);
     FO_UNROLL
     for (int i = 0; i < by.vecs; i++, from += bytes) {
-        if (i * bytes % 64 == 0 && by.prefetch_bytes) __builtin_prefetch(from + by.prefetch_bytes);
+        if (i * bytes % 64 == 0) __builtin_prefetch(from + by.prefetch_bytes);
         if (!by.interleaved) values[i][array] = load_lanes(format, from, by.lanes);
 #if !FO_DOUBLE
         if (by.interleaved && i % 2 == 0) {

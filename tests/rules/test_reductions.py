@@ -47,6 +47,18 @@ def test_large_tensors(case, dtype, device):
     assert_matches(ours, oracle)
 
 
+@pytest.mark.parametrize("case", [ADAFACTOR, Case("RowwiseAdagrad", {"lr": 0.1})], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_rows_of_every_length_around_a_vec_a_strip_and_a_tile(case, dtype, device):
+    lengths = [*range(1, 19), 31, 33, 63, 64, 65, 127, 128, 129, 511, 512, 513, 1023, 1025]
+    shapes = [(2, 131 if length < 130 else 5, length) for length in lengths]
+    shapes += [(2100 // length, rows, length) for length in (1, 3, 7, 17) for rows in (1, 2, 9)]
+    params = make_params(device, dtype, shapes)
+    ours, oracle = case.ours(params), case.oracle(twins(params))
+    train(ours, oracle, steps=2)
+    assert_matches(ours, oracle)
+
+
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize(
     "options", [{}, {"master_weights": True}, {"accumulation_steps": 2}], ids=str
