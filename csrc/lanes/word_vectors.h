@@ -67,6 +67,8 @@ FO_INLINE words words_pair(vec_bits first, vec_bits second) {
 FO_INLINE words words_widen(word_bytes x) {
 #ifdef FO_ISA_AVX512
     return (words)_mm512_cvtepu8_epi16((__m256i)x);
+#elif defined(FO_ISA_NEON)
+    return (words)vmovl_u8((uint8x8_t)x); /* gcc converts byte by byte */
 #else
     return __builtin_convertvector(x, words);
 #endif
