@@ -11,8 +11,9 @@ FO_INLINE int vecs_for(int rule) {
 #ifdef FO_ISA_PORTABLE
     return 2; /* which is quicker to compile */
 #else
+    if (FO_THIS_LAYOUT == FO_LAYOUT_mixed) return MOST_VECS;
     const bool has_room = FO_THIS_LAYOUT == FO_LAYOUT_f16 || rule_has(rule, FO_MAY_LACK_STATE);
-    return FO_THIS_LAYOUT == FO_LAYOUT_mixed || has_room ? MOST_VECS : 2;
+    return has_room ? MOST_VECS : 2;
 #endif
 }
 
