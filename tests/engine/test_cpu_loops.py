@@ -8,6 +8,7 @@ import fused_optim
 from cases import Case
 from fused_optim._native import _C
 from helpers import assert_identical, make_params, set_grads, snapshot, train
+from sparse_grads import sparse_grad
 
 RULES = [
     Case("AdamW"),
@@ -51,6 +52,44 @@ def test_the_usual_mixes_give_the_bits_of_the_portable_lanes(case, dtype, option
     here = run(device)
     _C.select_isa("portable")
     assert_close(here, run("cpu"), rtol=0, atol=0, check_device=False)
+
+
+def step_densely(optimizer, params, index):
+    train(optimizer)
+
+
+def step_with_gaps(optimizer, params, index):
+    train(optimizer, skip=[index % 2])
+
+
+def step_scaled_and_sparse(optimizer, params, index):
+    scaler = torch.amp.GradScaler(params[0].device.type, init_scale=4.0)
+    for param in params:
+        param.grad = scaler.scale(sparse_grad(param, [0, 2, 2, 4]))
+    scaler.step(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options", "step"),
+    [
+        ("Adafactor", torch.bfloat16, {"state_dtype": "float32"}, step_densely),
+        ("RowwiseAdagrad", torch.bfloat16, {}, step_densely),
+        ("Adam", torch.float32, {"accumulation_steps": 2}, step_with_gaps),
+        ("Adam", torch.float32, {"state_dtype": "bfloat16", "fused": True}, step_scaled_and_sparse),
+    ],
+)
+def test_a_limit_that_is_never_reached_changes_no_bit(name, dtype, options, step, device):
+    """It takes every call to the plain loop. Without it, these are a usual mix or close to one."""
+
+    def run(**more):
+        torch.manual_seed(1)
+        params = make_params(device, dtype, [(45, 56), (67,)])
+        optimizer = Case(name).ours(params, **options, **more)
+        for index in range(4):
+            step(optimizer, params, index)
+        return snapshot(optimizer)
+
+    assert_identical(run(), run(max_grad_value=1e30))
 
 
 def widest_nan():

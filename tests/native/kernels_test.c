@@ -28,20 +28,32 @@ static void fill(void *data, fo_format format, uint32_t *random) {
     }
 }
 
-static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format, bool int8) {
-    double arrays[FO_ACCUMULATOR][SIZE] = {{0}};
-    float step = 0, scalars[FO_MAX_SCALARS] = {0.5F, 0.5F};
+typedef struct {
+    fo_format param, state;
+    int other;  /* one more array, or 0 */
+    int states; /* how many */
+    bool stochastic;
+} storage;
+
+static uint64_t run_rule(const fo_backend *backend, int rule, storage as) {
+    double arrays[FO_ARRAYS][SIZE] = {{0}};
+    float counters[FO_OPERANDS] = {[FO_SCALAR] = 0.5F, 0.5F};
     uint32_t random = 1;
-    fo_tensor tensor = {.size = SIZE, .arrays = (1U << FO_ACCUMULATOR) - 1};
-    for (int array = 0; array < FO_ACCUMULATOR; array++) {
+    const bool int8 = as.state == FO_INT8;
+    fo_tensor tensor = {.size = SIZE,
+                        .arrays = ((1U << (FO_STATE + as.states)) - 1) | 1U << as.other};
+    for (int array = 0; array < FO_ARRAYS; array++) {
+        if (!(tensor.arrays >> array & 1)) continue;
         tensor.data[array] = arrays[array];
-        tensor.format[array] = format;
-        fill(arrays[array], format, &random);
+        tensor.format[array] = array < FO_STATE || array == FO_MASTER ? as.param
+                               : array < FO_ACCUMULATOR && !int8      ? as.state
+                                                                      : FO_F32;
+        fill(arrays[array], tensor.format[array], &random);
     }
     uint8_t scale_bytes[FO_MAX_STATES][SIZE / 8];
     memset(scale_bytes, 126, sizeof scale_bytes);
     fo_scales scales = {{0}};
-    for (int state = 0; int8 && state < FO_MAX_STATES; state++) {
+    for (int state = 0; int8 && state < as.states; state++) {
         tensor.size = SIZE / 8 * 8L;
         tensor.format[FO_STATE + state] = FO_INT8;
         tensor.blocked |= 1U << (FO_STATE + state);
@@ -50,9 +62,9 @@ static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format, 
         for (int i = 0; i < SIZE; i++)
             ((uint8_t *)arrays[FO_STATE + state])[i] = 1 + next_random(&random) % 127;
     }
-    tensor.data[FO_STEP] = &step;
-    for (int i = 0; i < FO_MAX_SCALARS; i++) tensor.data[FO_SCALAR + i] = &scalars[i];
-    fo_group group = {.value = {[FO_LR] = 0.01, [FO_WEIGHT_DECAY] = 0.1}};
+    for (int i = FO_ARRAYS; i < FO_OPERANDS; i++) tensor.data[i] = &counters[i];
+    fo_group group = {.value = {[FO_LR] = 0.01, [FO_WEIGHT_DECAY] = 0.1},
+                      .stochastic_rounding = as.stochastic};
     for (int option = FO_COMMON_OPTIONS; option < FO_MAX_OPTIONS; option++)
         group.value[option] =
             option == FO_COMMON_OPTIONS && strcmp(fo_rules[rule]->name, "ftrl") == 0 ? -0.5 : 0.5;
@@ -65,7 +77,9 @@ static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format, 
                   .scales_count = 1,
                   .scales = &scales,
                   .tensors = &tensor,
-                  .groups = &group};
+                  .groups = &group,
+                  .stages = {.accumulation_steps = as.other == FO_ACCUMULATOR ? 2 : 0,
+                             .ema_decay = as.other == FO_AVERAGE ? 0.5 : 0}};
     job.host_memory = malloc(fo_memory_needed(&job).host_bytes);
     for (int i = 0; i < STEPS; i++)
         if (fo_begin(&job) || fo_prepare(&job) || fo_update(&job)) abort();
@@ -81,15 +95,37 @@ static uint64_t run_rule(const fo_backend *backend, int rule, fo_format format, 
     return hash;
 }
 
+static void print_hash(const fo_backend *backend, int rule, storage as) {
+    printf("%s %d %d %d %d %llx\n", fo_rules[rule]->name, as.param, as.state, as.other, as.states,
+           (unsigned long long)run_rule(backend, rule, as));
+}
+
+/* With just their usual states, these rules have loops of their own for many mixes of formats. */
+static void print_mixes(const fo_backend *backend, int rule) {
+    const char *name = fo_rules[rule]->name;
+    const int states = strcmp(name, "adam") == 0                               ? 2
+                       : strcmp(name, "sgd") == 0 || strcmp(name, "lion") == 0 ? 1
+                                                                               : 0;
+    const fo_format formats[] = {FO_F32, FO_BF16, FO_INT8};
+    const int others[] = {0, FO_ACCUMULATOR, FO_AVERAGE, FO_MASTER};
+    for (int param = 0; states && param < 2; param++)
+        for (int state = 0; state < 3; state++)
+            for (int other = 0; other < (formats[param] == FO_BF16 ? 4 : 3); other++)
+                print_hash(backend, rule,
+                           (storage){formats[param], formats[state], others[other], states, true});
+}
+
 int main(int count, char **arguments) {
     const fo_backend *backend = count == 2 ? fo_cpu_backend(arguments[1]) : NULL;
     if (!backend) return 1;
-    for (int rule = 0; rule < fo_rule_count; rule++)
-        for (int format = FO_F32; format <= FO_F16 && fo_rules[rule]->kind == FO_ELEMENTWISE;
-             format++)
-            for (int int8 = 0;
-                 int8 <= (format != FO_F64 && !(fo_rules[rule]->traits & FO_ROW_STATE)); int8++)
-                printf("%s %d %d %llx\n", fo_rules[rule]->name, format, int8,
-                       (unsigned long long)run_rule(backend, rule, (fo_format)format, int8));
+    for (int rule = 0; rule < fo_rule_count; rule++) {
+        if (fo_rules[rule]->kind != FO_ELEMENTWISE) continue;
+        for (fo_format format = FO_F32; format <= FO_F16; format++) {
+            print_hash(backend, rule, (storage){format, format, 0, FO_MAX_STATES});
+            if (format != FO_F64 && !(fo_rules[rule]->traits & FO_ROW_STATE))
+                print_hash(backend, rule, (storage){format, FO_INT8, 0, FO_MAX_STATES});
+        }
+        print_mixes(backend, rule);
+    }
     return 0;
 }
