@@ -25,19 +25,28 @@ FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "bf16, int8 state": (torch.bfloat16, {"state_dtype": torch.int8}),
     "bf16, to nearest": (torch.bfloat16, {"stochastic_rounding": False}),
 }
-# Peers that join if they are installed.
-EIGHT_BIT = {"bitsandbytes": "bitsandbytes.optim", "torchao": "torchao.optim"}
+# For some formats, other libraries' ways to the same end: modules, and their classes.
+PEERS = {
+    "bf16": {"optimi": "AdamW"},  # which keeps small updates by Kahan summation
+    "bf16, int8 state": {"bitsandbytes.optim": "AdamW8bit", "torchao.optim": "AdamW8bit"},
+}
+
+
+def _parts(tensor: Any) -> list[torch.Tensor]:
+    """torchao wraps codes and scales in one tensor."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor] if isinstance(tensor, torch.Tensor) else []
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
 
 
 def bytes_held(optimizer: torch.optim.Optimizer) -> int:
-    params = optimizer.param_groups[0]["params"]
-    tensors = [
-        tensor
-        for param in params
+    storages = (
+        part.untyped_storage()
+        for param in optimizer.param_groups[0]["params"]
         for tensor in (param, param.grad, *optimizer.state[param].values())
-        if tensor is not None
-    ]
-    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        for part in _parts(tensor)
+    )
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def bytes_in_backward(optimizer: Any) -> tuple[int, int]:
@@ -107,23 +116,25 @@ def main() -> None:
     for name in args.format:
         dtype, options = FORMATS[name]
         optimizer = fused_optim.AdamW(make_params(shapes, dtype, args.device), **options)
+        libraries = {
+            module: getattr(importlib.import_module(module), cls)(
+                make_params(shapes, dtype, args.device), lr=1e-3
+            )
+            for module, cls in PEERS.get(name, {}).items()
+            if importlib.util.find_spec(module.partition(".")[0])
+        }
         steps: dict[str, Step] = {"ours": optimizer.step, "torch": fused}
-        for package, module in EIGHT_BIT.items() if name == "bf16, int8 state" else ():
-            if importlib.util.find_spec(package):
-                steps[package] = (
-                    importlib.import_module(module)
-                    .AdamW8bit(make_params(shapes, dtype, args.device))
-                    .step
-                )
+        steps |= {module: each.step for module, each in libraries.items()}
         ours, peer, *others = (time.wall for time in race(steps, args.device, 7).values())
         sizes = "; ".join(
             f"{size / elements:.2f}"
             for size in (bytes_held(optimizer), *bytes_in_backward(optimizer))
         )
         print(f"{name:<30}{ours * 1e3:>8.2f}{peer / ours:>25.2f}x   {sizes}", flush=True)
-        for package, seconds in zip(list(steps)[2:], others, strict=True):
-            print(f"  {package}'s AdamW8bit takes {seconds / ours:.1f}x as long")
-        del optimizer, steps
+        for (module, each), seconds in zip(libraries.items(), others, strict=True):
+            size = bytes_held(each) / elements
+            print(f"  {module} takes {seconds / ours:.1f}x as long, and {size:.2f} bytes")
+        del optimizer, steps, libraries
 
 
 if __name__ == "__main__":

@@ -3,9 +3,12 @@
 
 #include "rules/rule.h"
 
-FO_OPTIONS(l2norm, unused);
+/* With `only_stages` there is no scalar: the caller wants the joint norm that a stage takes. */
+FO_OPTIONS(l2norm, only_stages);
 FO_NO_STATES(l2norm);
-FO_RULE(l2norm, FO_KEEPS_PARAMS, .scalars = {"norm"}, .zero_grad = FO_ZERO_KEEPS_ALL);
+FO_RULE(l2norm, FO_KEEPS_PARAMS, .scalars = {"norm"},
+        .operand[FO_SCALAR].only_without = FO_OPTION(l2norm, only_stages),
+        .zero_grad = FO_ZERO_KEEPS_ALL);
 
 typedef struct {
     real unused;
@@ -13,6 +16,7 @@ typedef struct {
 
 FO_INLINE void l2norm_prepare(l2norm_coefficients *c, const l2norm_options *o, fo_progress *at) {
     at->measured = FO_BIT(FO_GRAD);
+    at->idle = o->only_stages != 0;
 }
 
 FO_INLINE void l2norm_measure(const l2norm_coefficients *c, vec param, vec grad, l2norm_state *s,

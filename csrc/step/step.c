@@ -48,14 +48,15 @@ static unsigned check_stages(const fo_work *step) {
         const double value = given->stages[i];
         if (!(value <= fo_settings[i].most && (value >= 0 || fo_settings[i].off < 0)))
             REFUSE(step, FO_BAD_TENSOR, -1, "%s is out of range: %g", fo_settings[i].name, value);
-        any_stage |= value != fo_settings[i].off;
+        any_stage |= value != fo_settings[i].off && i != FO_STAGE_skip_nonfinite;
     }
     int32_t keeping = 0;
     for (int32_t i = 0; i < given->group_count; i++) {
         const fo_rule *rule = fo_rules[given->groups[i].rule];
         if (rule->traits & FO_KEEPS_PARAMS) keeping++;
         if ((rule->traits & FO_KEEPS_PARAMS) && any_stage)
-            REFUSE(step, FO_BAD_TENSOR, -1, "the rule '%s' takes no stages", rule->name);
+            REFUSE(step, FO_BAD_TENSOR, -1, "the rule '%s' takes no stages but skip_nonfinite",
+                   rule->name);
     }
     const bool keeps_grads = !given->grad_scale || given->stages[FO_STAGE_keep_grads] != 0;
     return ~((keeps_grads ? FO_BIT(FO_GRAD) : 0) |

@@ -52,8 +52,9 @@ def test_l2norm(dtype, per_tensor, device, flag):
     assert flag == 0
 
 
-def test_empty_lists(flag):
-    total, each = multi_tensor_applier(amp_C.multi_tensor_l2norm, flag, [[]], True)
+@pytest.mark.parametrize("per_tensor", [False, True])
+def test_empty_lists(per_tensor, flag):
+    total, each = multi_tensor_applier(amp_C.multi_tensor_l2norm, flag, [[]], per_tensor)
     multi_tensor_applier(amp_C.multi_tensor_scale, flag, [[], []], 2.0)
     assert (total.tolist(), each.tolist(), flag.item()) == ([0], [], 0)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fused_optim import _dtypes
-from fused_optim._norms import norms_of
+from fused_optim._norms import joint_norm, norms_of
 from fused_optim.functional._call import rounding_step
 
 __all__ = [
@@ -38,12 +38,13 @@ def _checked(flag: Tensor, tensor_lists: _Lists, *names: str) -> list[list[Tenso
     return lists
 
 
-def _norms(tensors: list[Tensor], flag: Tensor) -> Tensor:
-    return norms_of(tensors, (tensors[0] if tensors else flag).device)
+def _device(tensors: list[Tensor], flag: Tensor) -> torch.device:
+    return (tensors[0] if tensors else flag).device
 
 
-def _flag_nonfinite(flag: Tensor, values: Tensor) -> None:
-    flag.masked_fill_(~values.isfinite().all().to(flag.device), 1)
+def _flag_nonfinite(flag: Tensor, norm: Tensor) -> None:
+    """The difference is 0 or NaN. `isfinite` takes four operations."""
+    flag.logical_or_((norm - norm).to(flag.device).view_as(flag))
 
 
 def _check_shapes(**lists: list[Tensor]) -> None:
@@ -106,12 +107,16 @@ def multi_tensor_l2norm(
     The results are float32, or float64 if a tensor is. Sets the flag if the norm is not finite.
     """
     (tensors,) = _checked(noop_flag, tensor_lists, "tensors")
-    norms = _norms(tensors, noop_flag)
     wide = any(dtype.to_real() == torch.float64 for dtype in {tensor.dtype for tensor in tensors})
     dtype = torch.float64 if wide else torch.float32
-    total = torch.linalg.vector_norm(norms, dim=0, keepdim=True).to(dtype)
+    if per_tensor:
+        norms = norms_of(tensors, _device(tensors, noop_flag))
+        total, norms = torch.linalg.vector_norm(norms).to(dtype), norms.to(dtype)
+    else:
+        total = joint_norm(tensors, _device(tensors, noop_flag)).to(dtype)
+        norms = total.new_empty(0)
     _flag_nonfinite(noop_flag, total)
-    return total, (norms if per_tensor else norms[:0]).to(dtype)
+    return total.view(1), norms
 
 
 def multi_tensor_scale(
@@ -119,9 +124,9 @@ def multi_tensor_scale(
 ) -> None:
     """For `[inputs, outputs]`: `output = input * scale`. Sets the flag for a non-finite input."""
     inputs, outputs = _checked(noop_flag, tensor_lists, "inputs", "outputs")
-    norms = _norms(inputs, noop_flag)  # first, since an input may be its own output
+    norm = joint_norm(inputs, _device(inputs, noop_flag))  # first: an input may be its own output
     _step("scale", outputs, inputs, {}, {"lr": scale, "given_step": 1})
-    _flag_nonfinite(noop_flag, norms)
+    _flag_nonfinite(noop_flag, norm)
 
 
 @torch.no_grad()
@@ -138,12 +143,12 @@ def multi_tensor_axpby(
         raise ValueError(f"fused_optim: arg_to_check must be 0, 1 or -1, but is {arg_to_check!r}")
     if not outputs:
         return
-    norms = _norms(watched, noop_flag)
+    norm = joint_norm(watched, _device(watched, noop_flag))
     sums = [x.to(_dtypes.wide(x), copy=True) for x in xs]  # an output may be either input
     torch._foreach_mul_(sums, a)
     torch._foreach_add_(sums, ys, alpha=b)
     torch._foreach_copy_(outputs, sums)
-    _flag_nonfinite(noop_flag, norms)
+    _flag_nonfinite(noop_flag, norm)
 
 
 def multi_tensor_adagrad(

@@ -7,7 +7,7 @@ import keras
 import torch
 from torch import Tensor
 
-from fused_optim._norms import norms_of
+from fused_optim._norms import joint_norm
 from fused_optim.keras._base import Optimizer, Variables
 from fused_optim.keras._fused import FusedKerasOptimizer
 from fused_optim.keras._optimizers import serializable
@@ -61,7 +61,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         tensors = [as_tensor(entries(coalesced(grad))) for grad in grads if grad is not None]
         if not engine_takes(tensors) or len({tensor.device for tensor in tensors}) != 1:
             return as_tensor(super().check_finite(tensors))
-        return norms_of(tensors, tensors[0].device).isfinite().all()
+        return joint_norm(tensors, tensors[0].device) < torch.inf
 
     def _apply_inner(self, grads: list[Any], variables: Variables | None) -> None:
         inner, scale = self.inner_optimizer, self.dynamic_scale.value
