@@ -6,7 +6,7 @@
 
 typedef struct {
     fo_format param, state;
-    unsigned others; /* the arrays beyond those, and the gradient */
+    unsigned others; /* further arrays that it writes. The gradient is one under a loss scale. */
     bool only_accumulates;
 } mix;
 
@@ -19,6 +19,7 @@ typedef struct {
 #define OTHER_MIXES(X) \
     X(FO_F32, FO_BF16) \
     X(FO_F32, FO_INT8) \
+    X(FO_F32, FO_F32, FO_BIT(FO_GRAD)) \
     X(FO_F32, FO_F32, FO_BIT(FO_AVERAGE)) \
     X(FO_F32, FO_F32, FO_BIT(FO_ACCUMULATOR)) \
     X(FO_F32, FO_F32, FO_BIT(FO_ACCUMULATOR), true) \
@@ -68,7 +69,7 @@ FO_INLINE coefficients coefficients_in(int rule, mix m, coefficients c) {
         c.writes |= FO_BIT(FO_PARAM) | (rule_has(rule, FO_ROW_STATE) ? 0 : states);
         c.actions = (c.actions & FO_ADD_L2) | FO_APPLY_RULE | FO_ROUND_STOCHASTICALLY;
     }
-    c.unscale = 1;
+    if (!(m.others & FO_BIT(FO_GRAD))) c.unscale = 1;
     c.limit = 0;
     return c;
 }
@@ -79,7 +80,8 @@ FO_INLINE bool is_mix(int rule, mix m, const coefficients *c, const fo_tensor *t
     const bool ignores_rounding = m.param == FO_F32 || m.others & FO_BIT(FO_MASTER);
     const unsigned ignored = FO_REPORT_NORM | (ignores_rounding ? FO_ROUND_STOCHASTICALLY : 0);
     if (c->reads != fixed.reads || c->writes != fixed.writes) return false;
-    bool same = !((c->actions ^ fixed.actions) & ~ignored) && c->unscale == 1 && c->limit == 0;
+    bool same =
+        !((c->actions ^ fixed.actions) & ~ignored) && c->unscale == fixed.unscale && c->limit == 0;
     FO_EACH (array, FO_ARRAYS)
         same =
             same && (!(fixed.reads & FO_BIT(array)) || tensor->format[array] == expected.of[array]);

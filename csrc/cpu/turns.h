@@ -76,6 +76,13 @@ FO_INLINE vec_bits rounded_for_bf16(int rule, const coefficients *c, int array, 
                                    : bf16_stochastic_increment(array_noise(c, array, phase));
     return by.interleaved ? vec_to_bits(x) + increment : add_unless_nan(x, increment);
 }
+
+/* Nearly all weights are. Rounding takes half the work if it need not allow for the others. */
+FO_INLINE bool are_normal_in_f16(turn by, vec (*values)[FO_ARRAYS], int array) {
+    vec_mask all = vec_abs(values[0][array]) >= F16_LEAST_NORMAL;
+    FO_EACH (i, by.vecs - 1) all &= vec_abs(values[i + 1][array]) >= F16_LEAST_NORMAL;
+    return __builtin_expect(vec_all(all), 1);
+}
 #endif
 
 /* In these two `format` is a constant. */
@@ -111,6 +118,15 @@ FO_INLINE void store_as(int format, int rule, const coefficients *c, char *data,
                                               phase_of(at, by, i + j));
             const words both = joined(by, rounded[0], rounded[1]);
             memcpy(to, &both, sizeof both);
+        }
+        return;
+    }
+    if (FO_THIS_LAYOUT == FO_LAYOUT_f16 && format == FO_F16 && by.vecs > 1 &&
+        !rounds_to_nearest(rule, c, array) && are_normal_in_f16(by, values, array)) {
+        FO_EACH (i, by.vecs) {
+            const vec_halves stored = vec_to_f16(
+                cut_for_f16(values[i][array], array_noise(c, array, phase_of(at, by, i))));
+            memcpy(to + (int64_t)i * bytes, &stored, sizeof stored);
         }
         return;
     }

@@ -25,6 +25,18 @@ FO_INLINE vec vec_swap(vec x, int distance) {
     return swapped;
 }
 
+FO_INLINE bool vec_all(vec_mask mask) {
+#if defined(FO_ISA_AVX512)
+    return _mm512_movepi32_mask((__m512i)mask) == 0xFFFF;
+#elif defined(FO_ISA_AVX2)
+    return _mm256_movemask_ps((__m256)mask) == 0xFF;
+#else
+    uint64_t halves[2];
+    memcpy(halves, &mask, sizeof halves);
+    return (halves[0] & halves[1]) == UINT64_MAX;
+#endif
+}
+
 /* 0, 1, 2, ... */
 FO_INLINE vec vec_iota(void) {
     vec index = {0};

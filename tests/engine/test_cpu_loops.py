@@ -62,6 +62,14 @@ def step_with_gaps(optimizer, params, index):
     train(optimizer, skip=[index % 2])
 
 
+def step_scaled(optimizer, params, index):
+    scaler = torch.amp.GradScaler(params[0].device.type, init_scale=4.0)
+    for param in params:
+        param.grad = scaler.scale(grad := torch.randn_like(param))
+    scaler.step(optimizer)
+    assert_identical(param.grad, grad)
+
+
 def step_scaled_and_sparse(optimizer, params, index):
     scaler = torch.amp.GradScaler(params[0].device.type, init_scale=4.0)
     for param in params:
@@ -75,6 +83,7 @@ def step_scaled_and_sparse(optimizer, params, index):
         ("Adafactor", torch.bfloat16, {"state_dtype": "float32"}, step_densely),
         ("RowwiseAdagrad", torch.bfloat16, {}, step_densely),
         ("Adam", torch.float32, {"accumulation_steps": 2}, step_with_gaps),
+        ("Adam", torch.float32, {"fused": True}, step_scaled),
         ("Adam", torch.float32, {"state_dtype": "bfloat16", "fused": True}, step_scaled_and_sparse),
     ],
 )
@@ -90,6 +99,20 @@ def test_a_limit_that_is_never_reached_changes_no_bit(name, dtype, options, step
         return snapshot(optimizer)
 
     assert_identical(run(), run(max_grad_value=1e30))
+
+
+def test_unusual_fp16_weights_round_alike_in_any_lane(device):
+    """One in every 67, so that most turns of a loop have none."""
+    weights = torch.randn(64 * 67, dtype=torch.float16)
+    weights[::67] = torch.tensor([0, -3e-6, 6.2e-5, torch.nan, torch.inf, -65504, 2e-5] * 10)[:64]
+    results = []
+    for more in ({}, {"max_grad_value": 1e30}):
+        param = torch.nn.Parameter(weights.to(device, copy=True))
+        param.grad = torch.full_like(param, 0.123)
+        fused_optim.SGD([param], lr=1e-4, **more).step()
+        results.append(param.detach())
+    assert_identical(*results)
+    assert not torch.equal(results[0].cpu()[::67].nan_to_num(), weights[::67].nan_to_num())
 
 
 def widest_nan():
