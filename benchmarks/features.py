@@ -16,10 +16,9 @@ from fused_optim.apex import amp_C, multi_tensor_applier
 Feature = Callable[[Params, bool], Step]
 
 
-def adamw(params: Any, ours: bool, **options: Any) -> Any:
-    if ours:
-        return fused_optim.AdamW(params, **options)
-    return torch.optim.AdamW(params, **{"fused": True} | options)
+def adamw(params: Any, ours: bool, scaled: bool = False) -> Any:
+    cls: Any = fused_optim.AdamW if ours else torch.optim.AdamW
+    return cls(params, fused=scaled or not ours)
 
 
 def gradients(params: Params) -> list[Any]:
@@ -34,7 +33,7 @@ def clipping(params: Params, ours: bool) -> Step:
 
 
 def loss_scaling(params: Params, ours: bool) -> Step:
-    optimizer = adamw(params, ours, fused=True)
+    optimizer = adamw(params, ours, scaled=True)
     scaler = torch.amp.GradScaler(params[0].device.type, init_scale=1.0, growth_interval=10**9)
     scaler.scale(params[0].new_ones(()))
 
