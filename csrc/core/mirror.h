@@ -24,6 +24,28 @@ FO_INLINE void transpose_element(int bytes, mirror_row *to, const mirror_row *fr
     else to[i].doubles[j] = from[j].doubles[i];
 }
 
+FO_INLINE void transpose_block(int bytes, mirror_row *to, const mirror_row *from) {
+#if !defined(__CUDACC__) && !defined(__clang__)
+    /* gcc would move halves one by one. Each round interleaves the upper rows with the lower. */
+    if (bytes == 2) {
+        typedef uint16_t row __attribute__((vector_size(FO_MIRROR_BYTES)));
+        const row first_halves = {0, 8, 1, 9, 2, 10, 3, 11};
+        row rows[8], next[8];
+        FO_EACH (i, 8) memcpy(&rows[i], &from[i], sizeof(row));
+        FO_EACH (round, 3) {
+            FO_EACH (i, 8)
+                next[i] = __builtin_shuffle(rows[i / 2], rows[i / 2 + 4],
+                                            i % 2 ? first_halves + 4 : first_halves);
+            FO_EACH (i, 8) rows[i] = next[i];
+        }
+        FO_EACH (i, 8) memcpy(&to[i], &rows[i], sizeof(row));
+        return;
+    }
+#endif
+    FO_EACH (i, FO_MIRROR_BYTES / bytes)
+        FO_EACH (j, FO_MIRROR_BYTES / bytes) transpose_element(bytes, to, from, i, j);
+}
+
 FO_INLINE void store_mirrored(int bytes, const fo_mirror *work, char *to, const mirror_row *block,
                               double diagonal) {
     FO_EACH (i, FO_MIRROR_BYTES / bytes) {
@@ -50,8 +72,7 @@ FO_INLINE void mirror_block(int bytes, const fo_mirror *work, int64_t matrix, in
             FO_EACH (j, FO_MIRROR_BYTES / bytes)
                 if (j < i) transpose_element(bytes, upper, upper, i, j);
     }
-    FO_EACH (i, FO_MIRROR_BYTES / bytes)
-        FO_EACH (j, FO_MIRROR_BYTES / bytes) transpose_element(bytes, lower, upper, i, j);
+    transpose_block(bytes, lower, upper);
     FO_EACH (i, FO_MIRROR_TARGETS) {
         const fo_mirror_target *target = &work->targets[i];
         if (!target->data) continue;

@@ -7,6 +7,8 @@
 
 enum {
     MOST_STEPS = 100,
+    /* Up to this shorter side, a CPU's bf16 products are mostly slower than its fp32 ones. */
+    MOST_NARROW_SIDE = 64,
     MOMENTS = FO_OPERAND(muon, second_momentum_buffer),
     DIRECTION = FO_OPERAND(muon, direction),
     RESULT = FO_OPERAND(muon, result)
@@ -39,9 +41,12 @@ static void check_options(const fo_work *step, int32_t position, const fo_batch 
                splits->count == 1 ? "divide" : "add up to");
 }
 
-static int product_format(const fo_param *param, const fo_list *chosen) {
+static int product_format(const fo_param *param, const fo_batch *batch) {
+    const fo_list *chosen = &batch->group->lists[MUON_FORMATS];
     if (param->view[FO_PARAM].format == FO_F64) return FO_F64;
     const bool on_gpu = param->device->backend->has_own_memory;
+    if (!on_gpu && (batch->rows <= MOST_NARROW_SIDE || batch->columns <= MOST_NARROW_SIDE))
+        return FO_F32;
     if (chosen->count == 2 && chosen->values[on_gpu] == FO_BF16) return FO_BF16;
     return on_gpu ? FO_F16 : FO_F32;
 }
@@ -56,9 +61,9 @@ fo_batch fo_batch_of(const fo_work *step, int32_t position, const fo_param *para
                fo_shape_text(step, view->sizes, view->dims),
                view->dims < 2 ? "" : ". Say matrices='stacked' or matrices='flattened'");
     batch.first_dim = matrices == MUON_STACKED ? view->dims - 2 : 0;
-    batch.format = product_format(param, &batch.group->lists[MUON_FORMATS]);
     batch.rows = batch.whole_sizes[batch.first_dim];
     batch.columns = product_of(batch.whole_sizes, batch.first_dim + 1, batch.dims);
+    batch.format = product_format(param, &batch);
     batch.stack = product_of(view->sizes, 0, batch.first_dim);
     batch.ranks = param->split ? param->split_ranks : 1;
     batch.exchanged = param->sharded_dims >> batch.first_dim;

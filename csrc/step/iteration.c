@@ -63,19 +63,25 @@ static fo_matrices_view corner(const iteration *it, fo_matrices_view x, int64_t 
     return x;
 }
 
-static void multiply(const iteration *it, fo_matrices_view out, double beta, double alpha,
-                     fo_matrices_view left, fo_matrices_view right) {
-    const fo_product product = {
-        it->product.device, it->product.format, it->product.count, out, left, right, alpha, beta};
+static void multiply(const iteration *it, fo_product product) {
+    product.device = it->product.device;
+    product.format = it->product.format;
+    product.count = it->product.count;
     SERVICE(it->step, multiply, &product);
 }
 
 /* square[out] = beta * square[out] + alpha * left @ right, on and above the diagonal. */
 static void multiply_upper(const iteration *it, int out, double beta, double alpha,
                            fo_matrices_view left, fo_matrices_view right) {
-    for (int64_t row = 0; row < left.rows; row += it->strip_rows)
-        multiply(it, corner(it, it->square[out], row, it->strip_rows, row), beta, alpha,
-                 corner(it, left, row, it->strip_rows, 0), corner(it, right, 0, right.rows, row));
+    for (int64_t row = 0; row < left.rows; row += it->strip_rows) {
+        const fo_matrices_view strip = corner(it, it->square[out], row, it->strip_rows, row);
+        multiply(it, (fo_product){.out = strip,
+                                  .addend = strip,
+                                  .left = corner(it, left, row, it->strip_rows, 0),
+                                  .right = corner(it, right, 0, right.rows, row),
+                                  .alpha = alpha,
+                                  .beta = beta});
+    }
 }
 
 static const fo_mirror_target NOWHERE = {0};
@@ -108,6 +114,12 @@ static const double *coefficients_at(const fo_batch *batch, int step) {
                     : list->values + 3 * (step < last ? step : last);
 }
 
+/* The part of `a` that the product with X adds, in place of the polynomial's diagonal. Rounded to
+ * bf16 there, it can triple the error on a flat spectrum. */
+static double added_apart(const fo_batch *batch, int step) {
+    return batch->format == FO_BF16 ? coefficients_at(batch, step)[0] : 0;
+}
+
 /* From R = XXᵀ, gives the square that holds the polynomial of these steps. */
 static int run_steps(const iteration *it, const fo_batch *batch, int first, int end) {
     const fo_matrices_view *square = it->square;
@@ -119,7 +131,7 @@ static int run_steps(const iteration *it, const fo_batch *batch, int first, int 
         complete(it, R, 0, addend(it, Z, 0), last ? NOWHERE : addend(it, S, 0));
         multiply_upper(it, Z, b, c, square[R], square[R]); /* Z = bR + cR² */
         if (step == first && last) {
-            complete(it, Z, a, NOWHERE, NOWHERE);
+            complete(it, Z, a - added_apart(batch, step), NOWHERE, NOWHERE);
             return Z;
         }
         if (step == first) { /* Q = a + Z */
@@ -167,8 +179,13 @@ void fo_iterate(const fo_work *step, const fo_table *table, int64_t count, fo_ma
         multiply_upper(&it, R, 0, 1.0 / (FO_ITERATE_NORM * FO_ITERATE_NORM), wide,
                        transposed(wide));
         const fo_matrices_view q = it.square[run_steps(&it, batch, first, end)];
-        multiply(&it, places[!from], 0,
-                 end < options_of(batch)->ns_steps ? 1 : scale / FO_ITERATE_NORM, tall ? x : q,
-                 tall ? q : x);
+        const double factor = end < options_of(batch)->ns_steps ? 1 : scale / FO_ITERATE_NORM,
+                     a = added_apart(batch, first);
+        multiply(&it, (fo_product){.out = places[!from],
+                                   .addend = a != 0 ? x : places[!from],
+                                   .left = tall ? x : q,
+                                   .right = tall ? q : x,
+                                   .alpha = factor,
+                                   .beta = factor * a});
     }
 }

@@ -85,6 +85,7 @@ void multiply(void *, const fo_product *product) {
     };
     const at::Tensor out = view(product->out), left = view(product->left),
                      right = view(product->right);
+    if (product->addend.data != product->out.data) out.copy_(view(product->addend));
     if (single) out.addmm_(left, right, product->beta, product->alpha);
     else out.baddbmm_(left, right, product->beta, product->alpha);
 }

@@ -115,11 +115,12 @@ typedef struct {
     int64_t rows, columns, matrix_stride, row_stride, column_stride;
 } fo_matrices_view;
 
+/* out = beta * addend + alpha * left @ right. The addend may be `out` itself. */
 typedef struct {
     const fo_device *device;
     int32_t format;
     int64_t count;
-    fo_matrices_view out, left, right;
+    fo_matrices_view out, addend, left, right;
     double alpha, beta;
 } fo_product;
 

@@ -22,6 +22,7 @@ from helpers import (
 )
 from orthogonal import QUINTIC, Products, ReferenceMuon, newton_schulz, with_spectrum
 
+HAS_BF16_UNITS = muon._cpu_has_bf16_units()
 SPECTRA = ["flat", "power-law", "exponential", "low-rank", "rank-one"]
 POLAR = torch.tensor(muon._POLAR_EXPRESS, dtype=torch.float64).view(-1, 3).tolist()
 
@@ -75,14 +76,28 @@ def test_longer_and_steeper_iterations(spectrum, triples, options, device):
     assert ours <= torchs * (1.05 if len(triples) > 5 and "rank" in spectrum else 1)
 
 
-@pytest.mark.parametrize("spectrum", SPECTRA)
-def test_on_a_cpu_with_bf16_units(spectrum, monkeypatch):
-    """The products are torch's own there, so the errors are alike."""
+@pytest.fixture
+def bf16_units(monkeypatch):
     monkeypatch.setattr(muon, "_cpu_has_bf16_units", lambda: True)
-    with Products() as products:
-        [(ours, torchs)] = errors([with_spectrum(spectrum, 48, 160)], "cpu", [QUINTIC] * 5)
+
+
+@pytest.mark.parametrize("spectrum", SPECTRA)
+@pytest.mark.parametrize("shape", [(72, 200), (130, 65), (72, 80), (390, 400)], ids=str)
+def test_error_with_bf16_units(spectrum, shape, bf16_units):
+    """The arithmetic is torch's own there, so the errors are alike over several gradients."""
+    grads = [with_spectrum(spectrum, *shape) * scale for scale in (1e-6, 1e-2, 1, 1e6)]
+    with Products(in_fp32=not HAS_BF16_UNITS) as products:
+        ours, torchs = torch.tensor([*errors(grads, "cpu", [QUINTIC] * 5)]).sum(0)
     assert products.dtypes == {torch.bfloat16}
-    assert ours <= 1.1 * torchs
+    # On a flat spectrum all of a diagonal rounds one way, so both errors vary more.
+    assert ours <= torchs * (1.25 if spectrum == "flat" else 1.05)
+
+
+@pytest.mark.parametrize("shape", [(64, 200), (200, 64), (8, 8)], ids=str)
+def test_narrow_matrices_stay_in_fp32(shape, bf16_units):
+    with Products() as products:
+        orthogonalised([torch.randn(shape)], "cpu")
+    assert products.dtypes == {torch.float32}
 
 
 @pytest.mark.parametrize("options", [{}, {"eps": 0.0}, {"row_beta": 0.9}], ids=str)
