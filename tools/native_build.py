@@ -23,7 +23,7 @@ LAYOUTS = ("f32", "bf16", "f16", "bf16plus", "mixed", "f64")
 CONSTANTS_FROM_MEMORY = "-mtune-ctrl=^inter_unit_moves_to_vec"
 ISA_FLAGS: dict[str, dict[str, list[str]]] = {
     "x86_64": {
-        "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
+        "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", CONSTANTS_FROM_MEMORY],
         "avx2": ["-mavx2", "-mf16c", CONSTANTS_FROM_MEMORY],
     },
     "aarch64": {"neon": []},

@@ -12,8 +12,11 @@ FO_INLINE int vecs_for(int rule) {
     return 2; /* which is quicker to compile */
 #else
     if (FO_THIS_LAYOUT == FO_LAYOUT_mixed) return MOST_VECS;
-    const bool has_room = FO_THIS_LAYOUT == FO_LAYOUT_f16 || rule_has(rule, FO_MAY_LACK_STATE);
-    return has_room ? MOST_VECS : 2;
+    const bool is_short = rule_has(rule, FO_MAY_LACK_STATE);
+    /* A short loop that bursts through several cache lines of each array loses up to a quarter of
+     * memory's speed. */
+    if (is_short && sizeof(vec) == 64 && (FO_THIS_LAYOUT == FO_LAYOUT_f32 || FO_DOUBLE)) return 1;
+    return is_short || FO_THIS_LAYOUT == FO_LAYOUT_f16 ? MOST_VECS : 2;
 #endif
 }
 
