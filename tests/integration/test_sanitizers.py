@@ -66,7 +66,7 @@ def sanitized_package():
     shutil.rmtree(site := place / "site", ignore_errors=True)
     shutil.copytree(ROOT / "optim", site, ignore=shutil.ignore_patterns("*.so", ".*"))
     variables = {
-        "CFLAGS": " ".join([*SANITIZE, "-fno-sanitize=vptr"]),
+        "CFLAGS": " ".join([*SANITIZE, "-fno-sanitize=vptr", "-O1"]),  # -O2 takes 3 times as long
         "CUDA_HOME": os.devnull,
         "PYTHONPATH": str(site),
     }
