@@ -41,12 +41,18 @@ static void check_options(const fo_work *step, int32_t position, const fo_batch 
                splits->count == 1 ? "divide" : "add up to");
 }
 
+static bool is_narrow(const fo_batch *batch) {
+    bool few_rows = true;
+    for (int32_t i = 0; i < fo_part_count(batch); i++)
+        few_rows &= fo_part_of(batch, i).rows <= MOST_NARROW_SIDE;
+    return few_rows || batch->columns <= MOST_NARROW_SIDE;
+}
+
 static int product_format(const fo_param *param, const fo_batch *batch) {
     const fo_list *chosen = &batch->group->lists[MUON_FORMATS];
     if (param->view[FO_PARAM].format == FO_F64) return FO_F64;
     const bool on_gpu = param->device->backend->has_own_memory;
-    if (!on_gpu && (batch->rows <= MOST_NARROW_SIDE || batch->columns <= MOST_NARROW_SIDE))
-        return FO_F32;
+    if (!on_gpu && is_narrow(batch)) return FO_F32;
     if (chosen->count == 2 && chosen->values[on_gpu] == FO_BF16) return FO_BF16;
     return on_gpu ? FO_F16 : FO_F32;
 }
@@ -63,7 +69,6 @@ fo_batch fo_batch_of(const fo_work *step, int32_t position, const fo_param *para
     batch.first_dim = matrices == MUON_STACKED ? view->dims - 2 : 0;
     batch.rows = batch.whole_sizes[batch.first_dim];
     batch.columns = product_of(batch.whole_sizes, batch.first_dim + 1, batch.dims);
-    batch.format = product_format(param, &batch);
     batch.stack = product_of(view->sizes, 0, batch.first_dim);
     batch.ranks = param->split ? param->split_ranks : 1;
     batch.exchanged = param->sharded_dims >> batch.first_dim;
@@ -71,6 +76,7 @@ fo_batch fo_batch_of(const fo_work *step, int32_t position, const fo_param *para
     batch.in_memory_order = !param->split && batch.first_dim == 0 && view->order == FO_PERMUTED &&
                             view->strides[0] == batch.columns;
     check_options(step, position, &batch);
+    batch.format = product_format(param, &batch);
     /* Nor does it mind transposition, unless rows have a meaning. */
     batch.transposed = !param->split && !param->sparse && view->dims == 2 &&
                        view->order == FO_PERMUTED && options_of(&batch)->row_beta == 0 &&

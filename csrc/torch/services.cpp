@@ -86,7 +86,9 @@ void multiply(void *, const fo_product *product) {
     const at::Tensor out = view(product->out), left = view(product->left),
                      right = view(product->right);
     if (product->addend.data != product->out.data) out.copy_(view(product->addend));
-    if (single) out.addmm_(left, right, product->beta, product->alpha);
+    // With an alpha of 0, a CPU's batched bf16 routine ignores beta.
+    if (product->alpha == 0) product->beta == 0 ? out.zero_() : out.mul_(product->beta);
+    else if (single) out.addmm_(left, right, product->beta, product->alpha);
     else out.baddbmm_(left, right, product->beta, product->alpha);
 }
 

@@ -115,7 +115,8 @@ typedef struct {
     int64_t rows, columns, matrix_stride, row_stride, column_stride;
 } fo_matrices_view;
 
-/* out = beta * addend + alpha * left @ right. The addend may be `out` itself. */
+/* out = beta * addend + alpha * left @ right. The addend may be `out` itself. With a beta of 0, it
+ * is not read. */
 typedef struct {
     const fo_device *device;
     int32_t format;
@@ -159,7 +160,6 @@ typedef struct {
     /* Joins sums in place with those of the other ranks of a split, or of FO_ALL_RANKS. */
     void (*share_sums)(void *context, int32_t split, const fo_device *device, fo_sums *sums,
                        int32_t count);
-    /* out = beta * out + alpha * left @ right. With a beta of 0, `out` is not read. */
     void (*multiply)(void *context, const fo_product *product);
     /* Deals the matrices out among the ranks, and gives those that this one gets, whole and dense.
      */

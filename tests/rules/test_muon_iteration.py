@@ -93,10 +93,14 @@ def test_error_with_bf16_units(spectrum, shape, bf16_units):
     assert ours <= torchs * (1.25 if spectrum == "flat" else 1.05)
 
 
-@pytest.mark.parametrize("shape", [(64, 200), (200, 64), (8, 8)], ids=str)
-def test_narrow_matrices_stay_in_fp32(shape, bf16_units):
+@pytest.mark.parametrize(
+    ("shape", "splits"),
+    [((64, 200), None), ((200, 64), None), ((192, 200), 3), ((100, 200), (64, 36))],
+    ids=str,
+)
+def test_narrow_matrices_stay_in_fp32(shape, splits, bf16_units):
     with Products() as products:
-        orthogonalised([torch.randn(shape)], "cpu")
+        orthogonalised([torch.randn(shape)], "cpu", row_splits=splits)
     assert products.dtypes == {torch.float32}
 
 
@@ -138,6 +142,40 @@ def test_forms_of_matrices(form, rows, dtype, device):
         train(ours, oracle, skip=[0] if call // ALL["accumulation_steps"] == 1 else [])
     limit = 1e-9 if dtype == torch.float64 else 2e-3
     assert_close([*map(widened, params)], [*map(widened, copies)], rtol=0, atol=limit)
+
+
+@pytest.fixture
+def fp16_accumulation():
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    yield
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+CUBIC = (1.5, -0.5, 0.0)
+BF16_FORMS = {
+    "cubic": ([(72, 90), (90, 72)] * 2, {"ns_steps": 10, "ns_coefficients": [CUBIC] * 10}),
+    "a triple a step": (
+        [(72, 90), (72, 90), (90, 72)],
+        {"ns_steps": 4, "ns_coefficients": [QUINTIC, (0.0, 2.0, -1.0), (2.5, -2.0, 0.5), CUBIC]},
+    ),
+    "stacked": ([(3, 72, 90)], {"matrices": "stacked"}),
+    "parts": ([(100, 90)] * 2, {"row_splits": (72, 28)}),
+    "NorMuon": ([(90, 72)] * 2, {"row_beta": 0.8}),
+}
+
+
+@pytest.mark.parametrize("form", BF16_FORMS)
+def test_forms_in_bf16(form, device, bf16_units, fp16_accumulation):
+    shapes, options = BF16_FORMS[form]
+    params = make_params(device, shapes=shapes)
+    for param in params:
+        param.data.zero_()
+    ours = fused_optim.Muon(params, lr=1, **options)
+    with Products() as products:
+        train(ours, ReferenceMuon(copies := twins(params), lr=1, **options))
+    assert products.dtypes == {torch.bfloat16}
+    for param, exact in zip(map(widened, params), map(widened, copies), strict=True):
+        assert (param - exact).norm() < 0.04 * exact.norm()
 
 
 def test_a_skipped_step_leaves_the_moments_of_rows(device):
