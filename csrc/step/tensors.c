@@ -177,6 +177,8 @@ static void add_lines(entering *at, const fo_rule *rule) {
     if (!at->tensor->sparse) return;
     fo_sparse *sparse = &at->table->sparse.items[at->tensor->sparse - 1];
     sparse->splits_rows = lines == 2 || sparse->width % columns != 0;
+    /* A row that moves may move as a whole, the elements without an entry too. */
+    if (lines == 1 && sparse->splits_rows) sparse->zero_grad = FO_ZERO_MATTERS;
 }
 
 /* Enters the operands that are not arrays in the parameter's shape. */

@@ -46,6 +46,18 @@ def test_sparse_rows_of_any_length_with_repeats(dtype, device):
     assert_close(snapshot(sparse), snapshot(dense))
 
 
+def test_absent_elements_decay_with_their_row(device):
+    params = make_params(device, shapes=[(9, 20), (3, 5, 8)])
+    sparse, dense = CASE.ours(params), CASE.ours(copies := clones(params))
+    for param, twin in zip(params, copies, strict=True):
+        twin.grad = torch.randn_like(param).relu()
+        twin.grad[1] = 0
+        param.grad = twin.grad.to_sparse()
+    sparse.step()
+    dense.step()
+    assert_close(snapshot(sparse), snapshot(dense))
+
+
 def test_absent_rows_are_not_written(device):
     """Any arithmetic would make a signalling NaN quiet."""
     (table,) = make_params(device, shapes=[(100, 16)])
