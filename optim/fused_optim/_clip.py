@@ -39,13 +39,15 @@ def clip_grad_norm_(
             refuse_stepped_in_backward(parameters)
     # A compiler fuses torch's operations itself, and could not trace the handling of an overlap.
     if compiling or not _are_plain(grads):
-        return torch.nn.utils.clip_grad_norm_(
-            parameters, max_norm, norm_type, error_if_nonfinite, foreach
-        )
+        # Torch 2.11 takes no norm of a sparse tensor.
+        values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+        norm: Tensor = torch.nn.utils.get_total_norm(values, norm_type, error_if_nonfinite, foreach)
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm, foreach)
+        return norm
 
     if float(norm_type) != 2 or not max_norm > 0:
         with torch.no_grad():
-            norm: Tensor = torch.nn.utils.get_total_norm(grads, norm_type, error_if_nonfinite)
+            norm = torch.nn.utils.get_total_norm(grads, norm_type, error_if_nonfinite)
         factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1)
         _scale(parameters, grads, option_tensors=[factor], option_positions=[_FACTOR])
         return norm

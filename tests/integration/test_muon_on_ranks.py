@@ -47,7 +47,9 @@ def compare(shapes, placements, options, mesh_shape=None, calls=2):
         for optimizer, count in zip(optimizers, counts, strict=True):
             with count:
                 optimizer.step()
-    assert_close([*map(whole, spread)], [*map(whole, single)], rtol=0, atol=1e-10)
+    for param, twin in zip(spread, single, strict=True):
+        expected = distribute_tensor(twin.detach(), mesh, placements, src_data_rank=None)
+        assert_close(param.to_local(), expected.to_local(), rtol=0, atol=1e-10)
     return counts
 
 
