@@ -114,6 +114,7 @@ def overlapped_with_ddp(rank, address):
             model.zero_grad()
             model(batch(step, rank)).square().mean().backward()
         assert_close(list(model.parameters()), trained_by_torch(name, [0, 1]))
+    del model  # torch 2.11 can hang if it outlives the process group
     dist.destroy_process_group()
 
 
