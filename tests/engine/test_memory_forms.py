@@ -24,7 +24,7 @@ GRADIENT_FORMS = {
     "sliced": lambda grad: torch.cat([grad, grad], 1)[:, : grad.size(1)],
     "expanded": lambda grad: grad[:1].expand_as(grad),
     "lazily negated": lambda grad: torch._neg_view(-grad),
-    "sparse": lambda grad: grad.relu().to_sparse(),
+    "sparse": lambda grad: torch.nn.functional.hardshrink(grad).to_sparse(),
 }
 
 

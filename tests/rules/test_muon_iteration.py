@@ -90,7 +90,7 @@ def test_error_with_bf16_units(spectrum, shape, bf16_units):
         ours, torchs = torch.tensor([*errors(grads, "cpu", [QUINTIC] * 5)]).sum(0)
     assert products.dtypes == {torch.bfloat16}
     # On a flat spectrum all of a diagonal rounds one way, so both errors vary more.
-    assert ours <= torchs * (1.25 if spectrum == "flat" else 1.05)
+    assert ours <= torchs * (1.1 if spectrum == "flat" else 1.05)
 
 
 @pytest.mark.parametrize(
